@@ -1,0 +1,1 @@
+"""From index stages to native code. Internal: only `symgraph.compile` may import it."""

@@ -1,0 +1,1 @@
+"""The two representations that codegen works on: index stages, and the loop tree."""

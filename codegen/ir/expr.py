@@ -1,0 +1,231 @@
+"""Scalar expressions. They are interned, and know which loop indices they depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+from codegen.ir import sizes
+from codegen.ir.interning import TABLE
+from codegen.ir.sizes import Atom, Index, Lookup, Size
+
+ITEMSIZE = {"bool": 1, "float32": 4, "float64": 8} | {
+    f"{sign}int{8 * size}": size for sign in ("", "u") for size in (1, 2, 4, 8)
+}
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+class Expr:
+    """One of:
+
+    - "const": `source` is the number
+    - "index": the int64 value of `at[0]`
+    - "load": element `at` of the stage `source`; where its optional argument is false, no access is made
+    - "read": the same at the flat offset `at[0]` of the buffer `source`
+    - "register", "total": the lanes of the accumulator `source`, and those lanes combined
+    - a row of `codegen.llvm.scalar` applied to `args`
+    """
+
+    __slots__ = ("args", "at", "children", "dtype", "free", "op", "source")
+
+    def __init__(
+        self, op: str, dtype: str, args: tuple[Expr, ...], source: Any, at: tuple[Size, ...]
+    ) -> None:
+        self.op, self.dtype, self.args, self.source, self.at = op, dtype, args, source, at
+        self.children: tuple[Expr, ...] = args + sizes.lookups_in(at) if at else args
+        free = sizes.NO_INDICES
+        for other in [arg.free for arg in args] + [sizes.free_in(size) for size in at]:
+            if not other <= free:
+                free = other if free <= other else free | other
+        self.free: frozenset[Index] = free
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype[0] == "f"
+
+    def like(self, value: Expr | float) -> Expr:
+        return value if isinstance(value, Expr) else const(value, self.dtype)
+
+    def apply(self, op: str, *others: Expr | float) -> Expr:
+        dtype = "bool" if op in COMPARISONS else self.dtype
+        return make(op, dtype, (self, *map(self.like, others)))
+
+    def cast(self, dtype: str) -> Expr:
+        return self if dtype == self.dtype else make("cast", dtype, (self,))
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return self.apply("div", other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Expr:
+        return self.like(other) / self
+
+    def __and__(self, other: Expr | int) -> Expr:
+        return self.apply("and", other)
+
+    def __or__(self, other: Expr | int) -> Expr:
+        return self.apply("or", other)
+
+    def __xor__(self, other: Expr | int) -> Expr:
+        return self.apply("xor", other)
+
+    def __lshift__(self, bits: Expr | int) -> Expr:
+        return self.apply("shl", bits)
+
+    def __rshift__(self, bits: Expr | int) -> Expr:
+        return self.apply("shr", bits)
+
+    def __lt__(self, other: Expr | float) -> Expr:
+        return self.apply("lt", other)
+
+    def __gt__(self, other: Expr | float) -> Expr:
+        return self.apply("gt", other)
+
+    def __le__(self, other: Expr | float) -> Expr:
+        return self.apply("le", other)
+
+    def __ge__(self, other: Expr | float) -> Expr:
+        return self.apply("ge", other)
+
+    def __neg__(self) -> Expr:
+        return self.apply("neg")
+
+    def __invert__(self) -> Expr:
+        return self.apply("invert")
+
+    def __abs__(self) -> Expr:
+        return self.apply("abs")
+
+    def format(self, name_of: Callable[[Expr], str]) -> str:
+        """This node as text, with `name_of` for its children."""
+        arguments = ", ".join(map(name_of, self.args))
+        if self.op in ("const", "index"):
+            return str(self.at[0] if self.at else self.source)
+        if self.op in ("load", "read"):
+            return f"{self.source.name}[{', '.join(map(str, self.at))}]" + f" if {arguments}" * bool(
+                self.args
+            )
+        return f"{self.dtype if self.op == 'cast' else self.op}({arguments or self.source.name})"
+
+    def __repr__(self) -> str:
+        return self.format(lambda child: "..." if child.children else repr(child))
+
+
+def make(
+    op: str, dtype: str, args: tuple[Expr, ...] = (), source: Any = None, at: tuple[Size, ...] = ()
+) -> Expr:
+    if op == "index" and isinstance(at[0], int):
+        return const((at[0] + 2**63) % 2**64 - 2**63, "int64")
+    if op == "select" and args[0].op == "const":
+        return args[1] if args[0].source else args[2]
+    if op == "mul" and any(ones := [arg.op == "const" and arg.source == 1 for arg in args]):
+        return args[ones[0]]
+    key = (op, dtype, args, source, at)
+    expr: Expr | None = TABLE.get(key)
+    if expr is None:
+        expr = TABLE[key] = Expr(op, dtype, args, source, at)
+    return expr
+
+
+def const(value: Any, dtype: str) -> Expr:
+    value = float(value) if dtype[0] == "f" else int(value)
+    key = (dtype, repr(value))  # by its text, since 0.0 == -0.0 and nan != nan
+    expr: Expr | None = TABLE.get(key)
+    if expr is None:
+        expr = TABLE[key] = Expr("const", dtype, (), value, ())
+    return expr
+
+
+def value_of(size: Size) -> Expr:
+    return make("index", "int64", at=(size,))
+
+
+def select(condition: Expr, chosen: Expr, otherwise: Expr | float) -> Expr:
+    return make("select", chosen.dtype, (condition, chosen, chosen.like(otherwise)))
+
+
+def fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+    return a.apply("fma", b, c)
+
+
+def postorder(roots: Iterable[Expr], skip: Container[Expr] = ()) -> list[Expr]:
+    """Every distinct subexpression, children first, leaving out those in `skip` and what only they use."""
+    order: list[Expr] = []
+    entered: dict[Expr, bool] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        expr = stack[-1]
+        finished = entered.get(expr)
+        if finished is None and expr not in skip:
+            entered[expr] = False
+            stack.extend(expr.children[::-1])
+            continue
+        stack.pop()
+        if finished is False:
+            entered[expr] = True
+            order.append(expr)
+    return order
+
+
+def loads_in(roots: Iterable[Expr]) -> list[Expr]:
+    return [expr for expr in postorder(roots) if expr.op == "load"]
+
+
+class Rewriter:
+    """Copies expressions, replacing indices by `indices` and passing each load through `on_load`.
+
+    It remembers its results, so shared subexpressions stay shared and the work stays linear.
+    """
+
+    def __init__(
+        self,
+        indices: Mapping[Index, Size] | None = None,
+        on_load: Callable[[Expr], Expr] | None = None,
+        known: Mapping[Expr, Expr] | None = None,
+    ) -> None:
+        self.indices = {old: new for old, new in (indices or {}).items() if new is not old}
+        self.on_load = on_load
+        self.results = dict(known or {})
+
+    def __call__(self, root: Expr) -> Expr:
+        results = self.results
+        if not (self.indices or self.on_load or results):
+            return root
+        for expr in postorder([root], results):
+            new = expr
+            if expr.args or expr.at:
+                args = tuple([results[arg] for arg in expr.args])
+                at = self.sizes(expr.at) if expr.at else ()
+                if args != expr.args or at != expr.at:
+                    new = make(expr.op, expr.dtype, args, expr.source, at)
+            results[expr] = self.on_load(new) if self.on_load and new.op == "load" else new
+        return results[root]
+
+    def sizes(self, at: Sequence[Size]) -> tuple[Size, ...]:
+        return tuple(
+            size
+            if isinstance(size, int) or (not size.lookups and size.free.isdisjoint(self.indices))
+            else sizes.replace(size, self._atom)
+            for size in at
+        )
+
+    def _atom(self, atom: Atom) -> Size:
+        if isinstance(atom, Lookup):
+            return as_index(self(atom.expr))
+        return self.indices.get(atom, atom) if isinstance(atom, Index) else atom
+
+
+def as_index(expr: Expr) -> Size:
+    """An int64 expression as an index."""
+    return expr.source if expr.op == "const" else expr.at[0] if expr.op == "index" else sizes.lookup(expr)

@@ -1,0 +1,169 @@
+"""The loop tree: statements over flat buffers, with every scheduling decision made."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from codegen.ir.expr import Expr, make
+from codegen.ir.sizes import Index, Size, Symbol
+from codegen.ir.stages import Stage
+
+THREADS = Symbol("threads")  # how many may work on this call
+WORKER = Symbol("worker")  # which of them runs this chunk
+CHUNK = Symbol("chunk")
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    dtype: str
+    size: Size
+
+
+@dataclass(eq=False)
+class Register:
+    """An accumulator of `lanes` values."""
+
+    name: str
+    dtype: str
+    lanes: int
+    combine: str
+
+    def value(self, across_lanes: bool) -> Expr:
+        return make("total" if across_lanes else "register", self.dtype, source=self)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """With `lanes` above 1, each iteration works on that many values of the counter at once."""
+
+    counter: Index | Symbol
+    start: Size
+    stop: Size
+    body: tuple[Statement, ...]
+    step: Size = 1
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Values computed inside are forgotten afterwards, since memory may change."""
+
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Let:
+    """Compute these here, for the rest of the enclosing body."""
+
+    values: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    offset: Size
+    value: Expr
+    combine: str | None = None
+
+
+@dataclass(frozen=True)
+class Reset:
+    register: Register
+
+
+@dataclass(frozen=True)
+class Accumulate:
+    register: Register
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Matrix:
+    buffer: Buffer
+    offset: Size
+    row_stride: Size
+    column_stride: Size
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The accumulators of a matrix product: `rows` by `columns` values, held in registers."""
+
+    dtype: str
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """result = left @ right, or += with `accumulate`. The result's rows are contiguous."""
+
+    result: Matrix
+    left: Matrix
+    right: Matrix
+    extents: tuple[Size, Size, Size]  # rows, columns, depth
+    tile: Tile
+    accumulate: bool
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Stop here if the user has pressed Ctrl-C. `work` is roughly the operations since the last poll."""
+
+    work: Size
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One native function. The pool runs its body once for each value of CHUNK below `chunks`."""
+
+    name: str
+    body: tuple[Statement, ...]
+    chunks: Size = 1
+    flush_denormals: bool = False
+
+
+@dataclass(frozen=True)
+class Fail:
+    """End the call if the program's check `number`, whose value is in `buffer`, did not pass."""
+
+    buffer: Buffer
+    number: int
+
+
+Statement: TypeAlias = Loop | Scope | Let | Store | Reset | Accumulate | Product | Poll | Kernel | Fail
+
+
+@dataclass(frozen=True)
+class Loops:
+    body: tuple[Statement, ...]
+    external: dict[Stage, Buffer]  # the memory of the supplied stages and the outputs
+    arena: dict[Buffer, int]  # each temporary's slot
+    slots: list[Size]  # each slot's bytes
+    work: Size
+
+
+def read(buffer: Buffer, offset: Size, when: tuple[Expr, ...] = ()) -> Expr:
+    return make("read", buffer.dtype, when, buffer, (offset,))
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop | Scope | Kernel):
+            yield from walk(statement.body)
+
+
+def expressions(statement: Statement) -> tuple[Expr, ...]:
+    """The expressions that this statement itself evaluates."""
+    match statement:
+        case Let(values):
+            return values
+        case Store(offset=offset, value=value):
+            return (value,) if isinstance(offset, int) else (value, *offset.lookups)
+        case Accumulate(value=value):
+            return (value,)
+    return ()

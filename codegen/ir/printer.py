@@ -1,0 +1,79 @@
+"""Stages and loop trees as text."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from codegen.ir import loops
+from codegen.ir.expr import Expr, postorder
+from codegen.ir.stages import Program, in_order
+
+_WIDEST_INLINE = 60
+
+
+class _Names:
+    """Writes expressions as nested calls, naming the parts that are long or used twice."""
+
+    def __init__(self, roots: Sequence[Expr]) -> None:
+        self.uses = Counter([*roots, *(child for expr in postorder(roots) for child in expr.children)])
+        self.text: dict[Expr, str] = {}
+        self.count = 0
+
+    def define(self, roots: Sequence[Expr], name_roots: bool = False) -> Iterator[str]:
+        for expr in postorder(roots, self.text):
+            text = self.text[expr] = expr.format(self.text.__getitem__)
+            repeated = self.uses[expr] > 1 and expr.args
+            if repeated or len(text) > _WIDEST_INLINE or (name_roots and expr in roots):
+                self.text[expr], self.count = f"t{self.count}", self.count + 1
+                yield f"{self.text[expr]} = {text}"
+
+
+def format_stages(program: Program) -> str:
+    lines = []
+    for stage in in_order(program.results()):
+        heading = f"{stage.name}: {stage.dtype}{list(stage.shape)}"
+        if stage.body is None:
+            lines.append(heading)
+            continue
+        names = _Names([stage.body])
+        parts = list(names.define([stage.body]))
+        ranges = ", ".join(f"{index} < {index.extent}" for index in stage.loops)
+        start = f" from {stage.base.name}" if stage.base else ""
+        assignment = f"{list(stage.at)} {stage.combine or ''}= {names.text[stage.body]}"
+        lines.append(
+            f"{heading}{start}  {'; '.join([*parts, assignment])}" + f"  for {ranges}" * bool(ranges)
+        )
+    return "\n".join(lines)
+
+
+def format_loops(body: Sequence[loops.Statement]) -> str:
+    return "\n".join(_statements(body, _Names([])))
+
+
+def _statements(body: Sequence[loops.Statement], names: _Names) -> Iterator[str]:
+    for statement in body:
+        yield from names.define(loops.expressions(statement), isinstance(statement, loops.Let))
+        match statement:
+            case loops.Scope(inner):
+                roots = [expr for part in loops.walk(inner) for expr in loops.expressions(part)]
+                yield from _statements(inner, _Names(roots))
+            case loops.Kernel(name, inner, chunks):
+                yield f"kernel {name}" + (":" if chunks == 1 else f", for chunk < {chunks} in parallel:")
+                yield from ("    " + line for line in _statements(inner, names))
+            case loops.Loop(counter, start, stop, inner, step, lanes):
+                pace = f", {lanes} lanes" if lanes > 1 else f" by {step}" * (step != 1)
+                yield f"for {counter} in {start} .. {stop}{pace}:"
+                yield from ("    " + line for line in _statements(inner, names))
+            case loops.Store(buffer, offset, value, combine):
+                yield f"{buffer.name}[{offset}] {combine or ''}= {names.text[value]}"
+            case loops.Reset(register):
+                yield f"reset {register.name}"
+            case loops.Accumulate(register, value):
+                yield f"{register.name} {register.combine}= {names.text[value]}"
+            case loops.Product(result, left, right, (rows, columns, depth), tile, accumulate):
+                c, a, b = (f"{matrix.buffer.name}[{matrix.offset}:]" for matrix in (result, left, right))
+                shapes = f"({rows} x {depth}) @ ({depth} x {columns}), {tile.rows} x {tile.columns} tile"
+                yield f"{c} {'add' * accumulate}= {a} @ {b}  # {shapes}"
+            case loops.Poll():
+                yield "poll for Ctrl-C"
+            case loops.Fail(buffer, _):
+                yield f"fail unless {buffer.name} passed"

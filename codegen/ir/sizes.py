@@ -1,0 +1,306 @@
+"""Sizes, indices and addresses: ints, or canonical polynomials over atoms.
+
+Being canonical is what makes `(i // n) * n + i % n` come out as `i`, so a reshape of stored data is free.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from codegen.ir.interning import TABLE
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+
+LARGE = 1 << 14  # what the scheduler assumes of a size that only the call knows
+_serials = itertools.count()
+NO_INDICES: frozenset[Index] = frozenset()
+
+
+class Poly:
+    """A sum of products of atoms. Equal polynomials are the same object."""
+
+    __slots__ = ("free", "lookups", "terms")
+    terms: dict[Monomial, int]
+    free: frozenset[Index]
+    lookups: tuple[Any, ...]  # the expressions that its `Lookup` atoms read
+
+    def __add__(self, other: Size) -> Size:
+        terms = dict(self.terms)
+        for monomial, coefficient in terms_of(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return from_terms(terms)
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+        terms: dict[Monomial, int] = {}
+        for (a, c), (b, d) in itertools.product(self.terms.items(), other.terms.items()):
+            monomial = tuple(sorted(a + b, key=lambda atom: atom.serial))
+            terms[monomial] = terms.get(monomial, 0) + c * d
+        return from_terms(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return quotient(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return quotient(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - quotient(self, other) * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - quotient(other, self) * self
+
+    def __repr__(self) -> str:
+        parts = ["*".join([str(c)] * (c != 1 or not m) + [repr(a) for a in m]) for m, c in self.terms.items()]
+        return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+Size: TypeAlias = int | Poly
+
+
+class Atom(Poly):
+    __slots__ = ("serial",)
+
+    def __init__(self, free: frozenset[Index] = NO_INDICES, lookups: tuple[Any, ...] = ()) -> None:
+        self.terms, self.free, self.lookups, self.serial = {(self,): 1}, free, lookups, next(_serials)
+
+
+class Symbol(Atom):
+    """An integer that is fixed while a kernel runs. `typical` guides the schedule, never the result."""
+
+    __slots__ = ("name", "typical")
+
+    def __init__(self, name: str, typical: int = LARGE) -> None:
+        super().__init__()
+        self.name, self.typical = name, typical
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Index(Atom):
+    """The counter of the loop at `depth`. Loops over the same space share their indices."""
+
+    __slots__ = ("depth", "extent")
+
+    def __init__(self, depth: int, extent: Size) -> None:
+        super().__init__(frozenset([self]))
+        self.depth, self.extent = depth, extent
+
+    def __repr__(self) -> str:
+        return "ijklmn"[self.depth] if 0 <= self.depth < 6 else f"i{self.depth}"
+
+
+class Call(Atom):
+    """Floor division (0 where the divisor is), "min" or "max"."""
+
+    __slots__ = ("left", "op", "right")
+
+    def __init__(self, op: str, left: Size, right: Size) -> None:
+        super().__init__(free_in(left) | free_in(right), lookups_in((left, right)))
+        self.op, self.left, self.right = op, left, right
+
+    def __repr__(self) -> str:
+        return (
+            f"(({self.left}) // ({self.right}))"
+            if self.op == "//"
+            else f"{self.op}({self.left}, {self.right})"
+        )
+
+
+class Lookup(Atom):
+    """An index that comes from data: the value of an int64 expression."""
+
+    __slots__ = ("expr",)
+
+    def __init__(self, expr: Any) -> None:
+        super().__init__(expr.free, (expr,))
+        self.expr = expr
+
+    def __repr__(self) -> str:
+        return f"<{self.expr}>"
+
+
+def _atom(kind: Callable[..., Any], *fields: Any) -> Any:
+    key = (kind, *fields)
+    return TABLE.get(key) or TABLE.setdefault(key, kind(*fields))
+
+
+def index(depth: int, extent: Size) -> Index:
+    result: Index = _atom(Index, depth, extent)
+    return result
+
+
+def lookup(expr: Any) -> Size:
+    result: Size = _atom(Lookup, expr)
+    return result
+
+
+def indices(shape: Sequence[Size]) -> tuple[Size, ...]:
+    """An index for each axis. A unit axis needs no loop, so its index is 0."""
+    depths = itertools.count()
+    return tuple(0 if extent == 1 else index(next(depths), extent) for extent in shape)
+
+
+def terms_of(size: Size) -> dict[Monomial, int]:
+    return size.terms if isinstance(size, Poly) else {(): size}
+
+
+def from_terms(terms: dict[Monomial, int]) -> Size:
+    kept = [(monomial, coefficient) for monomial, coefficient in terms.items() if coefficient]
+    if len(kept) <= 1:
+        monomial, coefficient = kept[0] if kept else ((), 0)
+        if not monomial:
+            return coefficient
+        if len(monomial) == coefficient == 1:
+            return monomial[0]
+    key = frozenset(kept)
+    poly: Poly | None = TABLE.get(key)
+    if poly is None:
+        poly = TABLE[key] = Poly()
+        poly.terms = dict(sorted(kept, key=lambda term: [atom.serial for atom in term[0]] or [math.inf]))
+        used = [atom for monomial in poly.terms for atom in monomial]
+        poly.free, poly.lookups = NO_INDICES.union(*[atom.free for atom in used]), lookups_in(used)
+    return poly
+
+
+def free_in(size: Size) -> frozenset[Index]:
+    return size.free if isinstance(size, Poly) else NO_INDICES
+
+
+def lookups_in(sizes: Iterable[Size]) -> tuple[Any, ...]:
+    return tuple(expr for size in sizes if isinstance(size, Poly) for expr in size.lookups)
+
+
+def atoms(size: Size) -> Iterator[Atom]:
+    for monomial in terms_of(size):
+        for atom in monomial:
+            yield atom
+            if isinstance(atom, Call):
+                yield from atoms(atom.left)
+                yield from atoms(atom.right)
+
+
+def quotient(a: Size, b: Size) -> Size:
+    """`a // b`. Terms that `b` divides are divided out, which assumes a symbolic `b` is not 0."""
+    if b == 0:
+        return 0
+    if isinstance(a, int) and isinstance(b, int):
+        return a // b
+    if a is b:
+        return 1
+    whole: dict[Monomial, int] = {}
+    rest = dict(terms_of(a))
+    if len(terms_of(b)) == 1:
+        ((divisor, scale),) = terms_of(b).items()
+        for monomial, coefficient in terms_of(a).items():
+            if coefficient % scale == 0 and all(monomial.count(x) >= divisor.count(x) for x in divisor):
+                remaining = list(monomial)
+                for atom in divisor:
+                    remaining.remove(atom)
+                whole[tuple(remaining)] = rest.pop(monomial) // scale
+    remainder = from_terms(rest)
+    if isinstance(remainder, int) and isinstance(b, int):
+        return from_terms(whole) + remainder // b
+    if _is_below(remainder, b):
+        return from_terms(whole)
+    call: Call = _atom(Call, "//", remainder, b)
+    return from_terms(whole) + call
+
+
+def _is_below(size: Size, bound: Size) -> bool:
+    """Whether 0 <= size < bound follows from the extents of the indices."""
+    terms = terms_of(size)
+    if size == 0 or not all(c > 0 and all(isinstance(atom, Index) for atom in m) for m, c in terms.items()):
+        return size == 0
+    slack = bound - replace(size, lambda atom: atom.extent - 1 if isinstance(atom, Index) else atom)
+    return isinstance(slack, int) and slack > 0
+
+
+def minimum(a: Size, b: Size) -> Size:
+    difference = a - b
+    return (a if difference < 0 else b) if isinstance(difference, int) else _atom(Call, "min", a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    difference = a - b
+    return (a if difference > 0 else b) if isinstance(difference, int) else _atom(Call, "max", a, b)
+
+
+def ceiling(a: Size, b: Size) -> Size:
+    """`a / b`, rounded up."""
+    return (a + b - 1) // b
+
+
+def round_up(size: Size, multiple: int) -> Size:
+    return ceiling(size, multiple) * multiple
+
+
+def volume(shape: Iterable[Size]) -> Size:
+    result: Size = 1
+    for extent in shape:
+        result = extent * result
+    return result
+
+
+def flatten(at: Sequence[Size], shape: Sequence[Size]) -> Size:
+    """The offset of element `at` in a C-ordered array."""
+    offset: Size = 0
+    for position, extent in zip(at, shape, strict=True):
+        offset = offset * extent + position
+    return offset
+
+
+_CALLS = {"//": quotient, "min": minimum, "max": maximum}
+
+
+def replace(size: Size, value_of: Callable[[Atom], Size]) -> Size:
+    """`size` with each symbol, index and lookup replaced."""
+    if isinstance(size, int):
+        return size
+    if isinstance(size, Call):
+        return _CALLS[size.op](replace(size.left, value_of), replace(size.right, value_of))
+    if isinstance(size, Atom):
+        return value_of(size)
+    result: Size = 0
+    for monomial, coefficient in size.terms.items():
+        result = volume([coefficient, *(replace(atom, value_of) for atom in monomial)]) + result
+    return result
+
+
+def estimate(size: Size) -> int:
+    """A typical value of a size, for decisions that only affect speed."""
+    if isinstance(size, int):
+        return size
+    guess = replace(size, lambda atom: atom.typical if isinstance(atom, Symbol) else LARGE)
+    assert isinstance(guess, int)
+    return guess if guess > 1 else LARGE
+
+
+def stride(size: Size, along: Index) -> Size | None:
+    """How much `size` grows with each step of `along`, or None if that is not constant."""
+    if along not in free_in(size):
+        return 0
+    terms: dict[Monomial, int] = {}
+    for monomial, coefficient in terms_of(size).items():
+        if any(along in atom.free for atom in monomial):
+            others = tuple(atom for atom in monomial if atom is not along)
+            if len(others) != len(monomial) - 1 or any(along in atom.free for atom in others):
+                return None
+            terms[others] = coefficient
+    return from_terms(terms)

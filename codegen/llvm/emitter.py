@@ -1,0 +1,156 @@
+"""The loop tree as LLVM functions: one for each kernel, and `program`, which runs them in order."""
+
+from collections.abc import Sequence
+
+from codegen.ir import loops
+from codegen.ir.loops import CHUNK, WORKER, Statement
+from codegen.ir.sizes import Index, Size, Symbol
+from codegen.ir.stages import PASSED, identity
+from codegen.llvm import float_mode
+from codegen.llvm.builder import Module, Value, constant
+from codegen.llvm.frame import CALLERS_FLOAT_MODE, CANCELLED, CANCELLED_STATUS, FAILED_VALUE, Frame
+from codegen.llvm.product import packer_name, product_name
+from codegen.llvm.scalar import INSTRUCTIONS
+from codegen.llvm.values import ValueEmitter
+
+
+def emit_program(module: Module, frame: Frame, body: Sequence[Statement]) -> None:
+    b = module.function("program", "int64", frame="ptr")
+    emitter = _ProgramEmitter(b, frame, b.parameters[0])
+    emitter.scratch = float_mode.scratch_word(b)
+    emitter.statements(body)
+    b.ret(0)
+
+
+class _KernelEmitter(ValueEmitter):
+    def statements(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            self.statement(statement)
+
+    def statement(self, statement: Statement) -> None:
+        b = self.b
+        match statement:
+            case loops.Scope(body):
+                with self.level():
+                    outer, self.nest_level = self.nest_level, len(self.levels) - 1
+                    self.statements(body)
+                    self.nest_level = outer
+            case loops.Loop():
+                self.loop(statement)
+            case loops.Let(values):
+                for value in values:
+                    self.expr(value)
+            case loops.Store(buffer, offset, value, combine):
+                result = self.expr(value)
+                if combine:
+                    old = self.read(buffer, offset)
+                    result = INSTRUCTIONS[combine](b, old, b.splat(result, old.lanes))
+                self.write(buffer, offset, result)
+            case loops.Reset(register):
+                start = self.expr(identity(register.combine, register.dtype))
+                self.registers[register] = b.splat(start, register.lanes)
+            case loops.Accumulate(register, value):
+                old = self.registers[register]
+                if register.combine == "add" and value.op == "mul" and value.is_float:
+                    new = INSTRUCTIONS["fma"](b, *(b.splat(self.expr(x), old.lanes) for x in value.args), old)
+                else:
+                    new = INSTRUCTIONS[register.combine](b, old, b.splat(self.expr(value), old.lanes))
+                self.registers[register] = (
+                    b.select(self.mask, new, old) if self.mask and old.lanes > 1 else new
+                )
+            case loops.Product(result, left, right, extents, tile, accumulate):
+                operands: list[Value] = []
+                for matrix in (result, left, right):
+                    operands.append(self.pointer(matrix.buffer, matrix.offset))
+                    operands += [self.size(matrix.row_stride), self.size(matrix.column_stride)]
+                packer = b.module.address_of(packer_name(tile, right))
+                b.call(
+                    product_name(tile), "void", *map(self.size, extents), *operands, packer, int(accumulate)
+                )
+            case loops.Poll(work):
+                b.return_if(
+                    b.call("poll_signals", "bool", self.frame_pointer, self.size(WORKER), self.size(work))
+                )
+            case _:
+                raise AssertionError(f"a kernel cannot hold {statement}")
+
+    def loop(self, loop: loops.Loop) -> None:
+        length, lanes = loop.stop - loop.start, loop.lanes
+        if lanes == 1 or (isinstance(length, int) and length % lanes == 0):
+            self._iterations(loop, loop.start, loop.stop, masked=False)
+        elif self.b.target.free_masks or (isinstance(length, int) and length < lanes):
+            self._iterations(loop, loop.start, loop.stop, masked=True)
+        else:
+            tail = loop.start + length // lanes * lanes
+            self._iterations(loop, loop.start, tail, masked=False)
+            self._iterations(loop, tail, loop.stop, masked=True)
+
+    def _iterations(self, loop: loops.Loop, start: Size, stop: Size, masked: bool) -> None:
+        length = stop - start
+        first, last, step = (x if isinstance(x, int) else self.size(x) for x in (start, stop, loop.step))
+        if isinstance(length, int) and isinstance(step, int) and 0 < length <= step:
+            with self.level():
+                self._body(loop, self.size(start), self.b.first_lanes(length, loop.lanes) if masked else None)
+            return
+        inside = list(loops.walk(loop.body))
+        reset = {s.register for s in inside if isinstance(s, loops.Reset)}
+        carried = [s.register for s in inside if isinstance(s, loops.Accumulate) and s.register not in reset]
+        with self.level(), self.b.loop(first, last, step, [self.registers[r] for r in carried]) as iteration:
+            self.registers.update(zip(carried, iteration.carried, strict=True))
+            mask = self.b.first_lanes(self.b.sub(last, iteration.counter), loop.lanes) if masked else None
+            self._body(loop, iteration.counter, mask)
+            iteration.carried = [self.registers[register] for register in carried]
+        self.registers.update(zip(carried, iteration.carried, strict=True))
+
+    def _body(self, loop: loops.Loop, counter: Value, mask: Value | None) -> None:
+        self.bind(loop.counter, counter)
+        outer = self.vector, self.lanes, self.mask
+        if loop.lanes > 1:
+            assert isinstance(loop.counter, Index)
+            self.vector, self.lanes, self.mask = loop.counter, loop.lanes, mask
+        self.statements(loop.body)
+        self.vector, self.lanes, self.mask = outer
+
+
+class _ProgramEmitter(_KernelEmitter):
+    scratch: Value
+    flushing: bool | None = None  # the mode that the code so far has surely set
+
+    def statement(self, statement: Statement) -> None:
+        b = self.b
+        match statement:
+            case loops.Kernel():
+                self._kernel(statement)
+            case loops.Fail(buffer, number):
+                value = self.read(buffer, 0)
+                with b.when(b.compare(value, "ne", PASSED), returns=True):
+                    b.store(b.element(self.frame_pointer, FAILED_VALUE), value)
+                    b.ret(number + 1)
+            case _:
+                super().statement(statement)
+
+    def _body(self, loop: loops.Loop, counter: Value, mask: Value | None) -> None:
+        if isinstance(loop.counter, Symbol):
+            self.b.store(self.b.element(self.frame_pointer, self.frame.word_of(loop.counter)), counter)
+        super()._body(loop, counter, mask)
+
+    def _kernel(self, kernel: loops.Kernel) -> None:
+        b, frame = self.b, self.frame_pointer
+        inner = b.module.function(kernel.name, "void", frame="ptr", chunk="int64", worker="int64")
+        emitter = _KernelEmitter(inner, self.frame, inner.parameters[0])
+        emitter.bind(CHUNK, inner.parameters[1])
+        emitter.bind(WORKER, inner.parameters[2])
+        emitter.statements(kernel.body)
+        inner.ret()
+        if self.flushing != kernel.flush_denormals:
+            self.flushing = kernel.flush_denormals
+            mode = float_mode.with_flushing(b, b.item(frame, CALLERS_FLOAT_MODE), self.flushing)
+            float_mode.set_mode(b, self.scratch, mode)
+        polls = any(isinstance(statement, loops.Poll) for statement in loops.walk(kernel.body))
+        if kernel.chunks == 1:
+            b.call(kernel.name, "void", frame, 0, 0)
+        else:
+            function = b.module.address_of(kernel.name)
+            b.call("run_chunks", "void", function, frame, self.size(kernel.chunks), constant(polls))
+        if polls:
+            b.return_if(b.compare(b.item(frame, CANCELLED), "ne", 0), CANCELLED_STATUS)

@@ -1,0 +1,160 @@
+"""The function that Python calls: check the arrays and guards, allocate, and run the program.
+
+It returns the outputs; or `()` if this variant does not fit the call; or `(check, value)` if a check failed.
+"""
+
+from codegen.ir.loops import Loops
+from codegen.ir.sizes import Size, Symbol, round_up
+from codegen.ir.stages import Program, Signature
+from codegen.llvm import float_mode, frame
+from codegen.llvm.arrays import list_item, table_row
+from codegen.llvm.builder import NULL, Builder, Module, Value, constant
+from codegen.llvm.emitter import emit_program
+from codegen.llvm.frame import Frame
+from codegen.llvm.pool import thread_count
+from codegen.llvm.scalar import cast
+from codegen.llvm.values import ValueEmitter
+
+MAX_ELEMENTS = 1 << 50  # far past any memory, and low enough that no byte count overflows
+_WORK_WORTH_THE_GIL = 1 << 20
+
+
+def emit_entry(
+    module: Module, program: Program, signature: Signature, loops: Loops, single_output: bool
+) -> None:
+    supplied = [*signature.arguments, *signature.cells, *signature.constants]
+    layout = Frame(loops, [*supplied, *program.outputs])
+    emit_program(module, layout, loops.body)
+    b = module.function("entry", "ptr", True, bound="ptr", args="ptr", nargs="int64")
+    bound, arguments, argument_count = b.parameters
+    for symbol in signature.symbols:
+        layout.word_of(symbol)
+    words, scratch = b.emit(f"alloca [{layout.size} x i64]", "ptr"), float_mode.scratch_word(b)
+    values = ValueEmitter(b, layout, words)
+
+    def decline_unless(condition: Value) -> None:
+        with b.when(b.negate(condition), returns=True):
+            b.ret(b.call("PyTuple_New", "ptr", 0))
+
+    inputs = module.table(
+        "inputs", [word for stage in supplied for word in table_row(stage, stage in program.updates)]
+    )
+    decline_unless(b.compare(argument_count, "eq", len(signature.arguments)))
+    decline_unless(
+        b.call("bind_arrays", "bool", words, inputs, arguments, argument_count, bound, len(supplied))
+    )
+    decline_unless(_bind_symbols(values, signature, loops))
+    b.store(b.element(words, frame.THREAD_COUNT), thread_count(b))
+    for stage in program.outputs:
+        for axis, size in enumerate(stage.shape):
+            b.store(b.element(words, layout.records[stage] + frame.DIMS + axis), values.size(size))
+    table = module.table("outputs", [word for stage in program.outputs for word in table_row(stage)])
+    first = b.element(words, min((layout.records[stage] for stage in program.outputs), default=0))
+    outputs = b.call("allocate_outputs", "ptr", table, first, len(program.outputs))
+    b.return_if(b.compare(outputs, "eq", NULL), NULL)
+    arena = _take_arena(values, loops, bound, outputs) if loops.slots else None
+
+    cells = [b.item(words, layout.records[stage] + frame.OBJECT, "ptr") for stage in signature.cells]
+    status = _run(values, loops.work, cells, scratch)
+    if arena:
+        b.call("PyList_SetItem", "int32", bound, 0, arena)
+    with b.when(b.compare(status, "ne", 0), returns=True):
+        b.call("Py_DecRef", "void", outputs)
+        b.return_if(b.compare(status, "eq", frame.CANCELLED_STATUS), NULL)
+        failure = b.call("PyTuple_New", "ptr", 2)
+        b.return_if(b.compare(failure, "eq", NULL), NULL)
+        for position, number in enumerate([b.sub(status, 1), b.item(words, frame.FAILED_VALUE)]):
+            b.call(
+                "PyTuple_SetItem", "int32", failure, position, b.call("PyLong_FromLongLong", "ptr", number)
+            )
+        b.ret(failure)
+    _return_outputs(b, outputs, bound, len(program.outputs), signature, single_output)
+
+
+def _bind_symbols(values: ValueEmitter, signature: Signature, loops: Loops) -> Value:
+    """Read each symbol from the first place that has it, and tell whether all that was assumed holds."""
+    b, layout, words = values.b, values.frame, values.frame_pointer
+    found: list[tuple[Size, Value]] = []
+    for stage in (*signature.arguments, *signature.cells):
+        dims = layout.records[stage] + frame.DIMS
+        found += [
+            (size, b.item(words, dims + k)) for k, size in enumerate(stage.shape) if not isinstance(size, int)
+        ]
+    found += [
+        (size, cast(b, values.read(loops.external[x], 0), "int64")) for x, size in signature.values.items()
+    ]
+    for size, value in found:
+        if isinstance(size, Symbol) and size not in values.known:
+            values.bind(size, value)
+            b.store(b.element(words, layout.word_of(size)), value)
+    facts = [b.compare(values.size(size), "eq", value) for size, value in found if values.size(size) != value]
+    facts += [b.compare(values.size(g.size), "eq" if g.is_equality else "sge", 0) for g in signature.guards]
+    for shape in signature.extents:
+        elements = constant(1, "float64")
+        for size in shape:
+            elements = b.op("fmul", elements, cast(b, b.max(values.size(size), 1), "float64"))
+        facts.append(b.compare(elements, "ole", MAX_ELEMENTS))
+    return b.all(constant(True, "bool"), *facts)
+
+
+def _take_arena(values: ValueEmitter, loops: Loops, bound: Value, outputs: Value) -> Value:
+    b, words = values.b, values.frame_pointer
+    starts: dict[int, Value] = {}
+    total = constant(values.frame.literal_bytes)
+    for size, (word, _) in zip(loops.slots, values.frame.slots, strict=True):
+        if not isinstance(size, int):
+            starts[word], total = total, b.add(total, values.size(round_up(size, 64)))
+    arena = b.call("take_arena", "ptr", words, bound, total)
+    with b.when(b.compare(arena, "eq", NULL), returns=True):
+        b.call("Py_DecRef", "void", outputs)
+        b.ret(NULL)
+    for word, start in starts.items():
+        b.store(b.element(words, word), b.add(b.item(words, frame.ARENA), start))
+    return arena
+
+
+def _run(values: ValueEmitter, work: Size, cells: list[Value], scratch: Value) -> Value:
+    b, words = values.b, values.frame_pointer
+    for word in (frame.CANCELLED, frame.WORK_SINCE_POLL, frame.THREAD_STATE):
+        b.store(b.element(words, word), 0)
+    mode, state = float_mode.get_mode(b, scratch), b.element(words, frame.THREAD_STATE)
+    b.store(b.element(words, frame.CALLERS_FLOAT_MODE), mode)
+    may_release = not isinstance(work, int) or work > _WORK_WORTH_THE_GIL
+    releases = b.compare(values.size(work), "ugt", _WORK_WORTH_THE_GIL)
+    if may_release:
+        with b.when(releases):
+            for array in cells:  # another thread may call set_value meanwhile
+                b.call("Py_IncRef", "void", array)
+            b.store(state, b.call("PyEval_SaveThread", "ptr"))
+    status = b.call("program", "int64", words)
+    float_mode.set_mode(b, scratch, mode)
+    if may_release:
+        with b.when(releases):
+            b.call("PyEval_RestoreThread", "void", b.load(state, "ptr"))
+            for array in cells:
+                b.call("Py_DecRef", "void", array)
+    return status
+
+
+def _return_outputs(
+    b: Builder, outputs: Value, bound: Value, count: int, signature: Signature, single: bool
+) -> None:
+    def owned(position: int) -> Value:
+        array = list_item(b, outputs, position)
+        b.call("Py_IncRef", "void", array)
+        return array
+
+    returned = count - len(signature.resized)
+    for position, stage in enumerate(signature.resized, returned):
+        b.call(
+            "PyList_SetItem",
+            "int32",
+            list_item(b, bound, 1 + signature.cells.index(stage)),
+            0,
+            owned(position),
+        )
+    if single or signature.resized:
+        result = owned(0) if single else b.call("PyList_GetSlice", "ptr", outputs, 0, returned)
+        b.call("Py_DecRef", "void", outputs)
+        outputs = result
+    b.ret(outputs)

@@ -1,0 +1,1 @@
+"""What generated code needs around it: the JIT, the thread pool and shared routines."""

@@ -1,0 +1,65 @@
+"""The Python side of the thread pool: its memory, and the daemon threads that enter the worker loop."""
+
+import ctypes
+import os
+import threading
+
+from codegen.llvm import pool
+from codegen.runtime.jit import COMPILE_LOCK, keep_forever
+
+_CAPACITY = 256
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool:
+    def __init__(self) -> None:
+        count = pool.WORKERS + pool.WORKER_WORDS * _CAPACITY
+        memory = keep_forever(ctypes.create_string_buffer(8 * count + 64))
+        self.words = (ctypes.c_uint64 * count).from_buffer(memory, -ctypes.addressof(memory) % 64)
+        self.requested: int | None = None
+        self.worker_loop: int | None = None
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """A forked child has the parent's memory and none of its threads."""
+        ctypes.memset(self.words, 0, ctypes.sizeof(self.words))
+        self.started = 1
+        self.words[pool.NAP_LOCK] = _held_lock()
+        self.resize(self.requested)
+
+    def resize(self, threads: int | None) -> None:
+        """Use this many threads from the next call on; None means every available core."""
+        with COMPILE_LOCK:
+            self.requested = threads
+            wanted = min(threads or available_cores(), _CAPACITY)
+            while self.worker_loop is not None and self.started < wanted:
+                self.words[pool.WORKERS + pool.WORKER_WORDS * self.started + pool.LOCK] = _held_lock()
+                loop = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self.worker_loop)  # releases the GIL
+                threading.Thread(
+                    target=loop, args=[self.started], name="symgraph-worker", daemon=True
+                ).start()
+                self.started += 1
+            self.words[pool.THREADS] = wanted
+
+    def start(self, worker_loop: int) -> None:
+        """No thread exists until some program has a parallel kernel."""
+        self.worker_loop = worker_loop
+        self.resize(self.requested)
+
+
+def _held_lock() -> int:
+    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+    acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+        ("PyThread_acquire_lock", ctypes.pythonapi)
+    )
+    lock: int = allocate()
+    acquire(lock, 0)
+    return lock
+
+
+POOL = Pool()

@@ -1,0 +1,1 @@
+"""Pure passes that turn stages into loops: placement, fusion, memory planning, vectorisation."""

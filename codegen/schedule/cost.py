@@ -1,0 +1,41 @@
+"""Rough prices, in simple vector operations. They steer the schedule and never change a result's meaning."""
+
+from collections.abc import Iterable
+
+from codegen.ir.expr import Expr, postorder
+from codegen.ir.sizes import Index, Size, estimate
+
+SMALL = 8  # a loop this short can be unrolled into registers
+PARALLEL_WORK = 1 << 18  # elements times cost; below this, a second thread saves less than it costs
+
+_LIBRARY_CALLS = "sin cos tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erf erfc pow"
+_PRICES = (
+    {"const": 0, "div": 5, "zerodiv": 6, "sqrt": 8, "floordiv": 40, "mod": 40}
+    | dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "sigmoid"], 16)
+    | dict.fromkeys(["log1p", "tanh", "softplus", "log1mexp"], 30)
+    | dict.fromkeys(_LIBRARY_CALLS.split(), 100)
+)
+
+
+def price(expr: Expr) -> int:
+    return _PRICES.get(expr.op, 1)
+
+
+def cost(roots: Iterable[Expr]) -> int:
+    return sum(map(price, postorder(roots)))
+
+
+def is_small(extent: Size) -> bool:
+    return isinstance(extent, int) and extent <= SMALL
+
+
+def long_loops(loops: Iterable[Index]) -> list[Index]:
+    return [loop for loop in loops if not is_small(loop.extent)]
+
+
+def elements(shape: Iterable[Size]) -> int:
+    """The typical volume of a shape."""
+    result = 1
+    for extent in shape:
+        result *= estimate(extent)
+    return result

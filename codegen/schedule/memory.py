@@ -1,0 +1,113 @@
+"""Where each stored stage lives: a register, a block of scratch, or the arena."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from codegen.ir import loops
+from codegen.ir.expr import ITEMSIZE, postorder
+from codegen.ir.loops import Buffer
+from codegen.ir.sizes import Size, flatten, round_up, volume
+from codegen.ir.stages import Stage
+from codegen.schedule.fusion import Group
+
+CACHE_LINE = 64
+
+
+class Home(Enum):
+    REGISTER = "in a register, since only its own nest reads it"
+    BLOCK = "in a block of scratch, since only its own rows read it"
+    MEMORY = "in memory"
+
+
+@dataclass(frozen=True)
+class View:
+    """A C-ordered array inside a buffer."""
+
+    buffer: Buffer
+    shape: tuple[Size, ...]
+    start: Size = 0
+
+    def offset(self, at: Sequence[Size]) -> Size:
+        return flatten(at, self.shape) + self.start
+
+
+def whole(stage: Stage) -> View:
+    return View(Buffer(stage.name, stage.dtype, volume(stage.shape)), stage.shape)
+
+
+def padded(count: Size, dtype: str) -> Size:
+    """`count` rounded up to whole cache lines, so that threads do not write to the same one."""
+    return round_up(count, CACHE_LINE // ITEMSIZE[dtype])
+
+
+def homes(groups: Sequence[Group], external: set[Stage]) -> list[dict[Stage, Home]]:
+    """For each group, the nearest storage that all the readers of each of its stages can reach."""
+    escapes = set(external)
+    for group in groups:
+        made = {task.stage for task in group.tasks}
+        escapes.update(load.source for task in group.tasks for load in task.loads if load.source not in made)
+    # A scatter and its base share their storage.
+    for task in reversed([task for group in groups for task in group.tasks if task.base]):
+        if task.base and (task.stage in escapes or task.base in escapes):
+            escapes.update([task.stage, task.base])
+    result = []
+    for group in groups:
+        leaves_nest = set()
+        for nest in group.nests:
+            made = {task.stage for task in nest.tasks}
+            leaves_nest.update(
+                load.source for task in nest.tasks for load in task.loads if load.source not in made
+            )
+        found = {}
+        for task in group.tasks:
+            if task.stage in escapes:
+                found[task.stage] = Home.MEMORY
+            elif task.stage not in leaves_nest and task.combine is None:
+                found[task.stage] = Home.REGISTER
+            else:
+                found[task.stage] = Home.MEMORY if group.rows is None or task.row_axis is None else Home.BLOCK
+        result.append(found)
+    return result
+
+
+def plan_arena(
+    body: Sequence[loops.Statement], external: set[Buffer]
+) -> tuple[dict[Buffer, int], list[Size]]:
+    """A slot for each temporary, and each slot's bytes. Buffers whose lifetimes are apart share a slot."""
+    uses = [
+        [buffer for buffer in dict.fromkeys(buffers_in([step])) if buffer not in external] for step in body
+    ]
+    last_use = {buffer: position for position, buffers in enumerate(uses) for buffer in buffers}
+    slot_of: dict[Buffer, int] = {}
+    slots: list[Size] = []
+    free: dict[Size, list[int]] = defaultdict(list)
+    for position, buffers in enumerate(uses):
+        for buffer in buffers:
+            if buffer not in slot_of:
+                size = buffer.size * ITEMSIZE[buffer.dtype]
+                fitting = [other for other in free if free[other] and _holds(other, size)]
+                if not fitting:
+                    slots.append(size)
+                slot_of[buffer] = free[fitting[0]].pop() if fitting else len(slots) - 1
+        for buffer in buffers:
+            if last_use[buffer] == position:
+                free[slots[slot_of[buffer]]].append(slot_of[buffer])
+    return slot_of, slots
+
+
+def _holds(slot: Size, size: Size) -> bool:
+    return slot == size or (isinstance(slot, int) and isinstance(size, int) and size <= slot <= 4 * size)
+
+
+def buffers_in(body: Sequence[loops.Statement]) -> Iterator[Buffer]:
+    statements = list(loops.walk(body))
+    for expr in postorder(expr for statement in statements for expr in loops.expressions(statement)):
+        if expr.op == "read":
+            yield expr.source
+    for statement in statements:
+        if isinstance(statement, loops.Store | loops.Fail):
+            yield statement.buffer
+        elif isinstance(statement, loops.Product):
+            yield from (matrix.buffer for matrix in (statement.result, statement.left, statement.right))

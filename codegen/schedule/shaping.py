@@ -1,0 +1,159 @@
+"""From placed stages to tasks: unroll short axes, repack thin operands, and choose the loop that is divided."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from codegen.ir.expr import Expr, Rewriter
+from codegen.ir.sizes import Index, Size, estimate, free_in, index, indices, volume
+from codegen.ir.stages import Stage, copy_of, elementwise
+from codegen.schedule.cost import SMALL, elements, is_small, long_loops
+from codegen.schedule.inlining import combined, unrollings
+from codegen.schedule.placement import Placement
+from codegen.schedule.tasks import Task, Write
+
+_SHORT_REDUCTION = 32  # too short to pay for combining a vector's lanes
+_FEW_ROWS = 256
+
+
+def shape_tasks(placement: Placement) -> list[Task]:
+    """The tasks, sources first."""
+    tasks: list[Task] = []
+    repacked: dict[tuple[Stage, int], Stage] = {}
+    for stage, definition in placement.definitions.items():
+        task = task_for(stage, definition, stage in placement.products)
+        known = len(repacked)
+        if not task.is_product:
+            task = _with_thin_operands_repacked(task, repacked, placement.streamable)
+        for copy in list(repacked.values())[known:] if len(repacked) > known else ():
+            placement.reasons[copy] = "stored: a transposed copy, so that vectors can load it"
+            tasks.append(task_for(copy, copy))
+        tasks.append(task)
+    return _with_streams(tasks, placement)
+
+
+def commit(cell: Stage, value: Stage) -> Task:
+    """The task that copies `value` into `cell`. Fused with the value's own task, it is an update in place."""
+    return replace(task_for(cell, copy_of(value)), is_commit=True)
+
+
+def task_for(stage: Stage, definition: Stage, is_product: bool = False) -> Task:
+    assert definition.body is not None
+    short = [loop for loop in definition.loops if is_small(loop.extent)]
+    is_sweep = definition.combine and not definition.base and len(definition.loops) - len(short) >= 2
+    if is_product or not is_sweep or elements(loop.extent for loop in short) > SMALL:
+        short = []
+    # Numbering loops by depth gives tasks over one space the same indices, and so shared expressions.
+    kept = [loop for loop in definition.loops if loop not in short]
+    renamed = {loop: index(depth, loop.extent) for depth, loop in enumerate(kept)}
+    values: dict[tuple[Size, ...], list[Expr]] = defaultdict(list)
+    for assignment in unrollings(short):
+        rewrite = Rewriter(renamed | assignment)
+        values[rewrite.sizes(definition.at)].append(rewrite(definition.body))
+    writes = tuple(Write(at, combined(definition.combine or "", terms)) for at, terms in values.items())
+    loops = tuple(renamed.values())
+    task = Task(stage, loops, writes, definition.combine, definition.base, None, is_product)
+    return replace(task, row=_natural_row(task), checks=definition.checks)
+
+
+def _natural_row(task: Task) -> Index | None:
+    at = task.writes[0].at
+    if task.base is not None:
+        # Threads must not scatter to one element, so only a loop that is an axis of the result will do.
+        return next((loop for loop in task.loops[:1] if loop in at), None)
+    if task.is_product:
+        rows, columns, depth = (estimate(loop.extent) for loop in task.product[:3])
+        batches = [loop for loop in long_loops(task.loops) if loop not in task.product[:3]]
+        if batches:
+            return batches[0]
+        if depth >= 8 * _FEW_ROWS and max(rows, columns) < 128:
+            return task.product.depth
+        # With few rows, each thread should read only its own columns of the large right operand.
+        return (
+            task.product.columns
+            if rows <= min(_FEW_ROWS, columns // 2) and columns >= 128
+            else task.product.rows
+        )
+    candidates = long_loops(task.loops) or list(task.loops)
+    if candidates and candidates[0] not in at and estimate(candidates[0].extent) <= _FEW_ROWS:
+        candidates = [
+            loop for loop in candidates if loop in at and estimate(loop.extent) >= 4096
+        ] or candidates
+    return candidates[0] if candidates else None
+
+
+def _with_thin_operands_repacked(
+    task: Task, copies: dict[tuple[Stage, int], Stage], streamable: set[Stage]
+) -> Task:
+    """In a sweep over (i, j), read `y[j, k]` from a copy laid out as `[k, j]`."""
+    loops = long_loops(task.loops)
+    if len(loops) < 2 or task.base is not None:
+        return task
+    along = loops[-1]
+    at = task.writes[0].at
+    if len(loops) > 2 and along not in at and loops[-2] in at and estimate(along.extent) <= _SHORT_REDUCTION:
+        along = loops[-2]
+
+    def repack(load: Expr) -> Expr:
+        source: Stage = load.source
+        axes = [axis for axis, position in enumerate(load.at) if along in free_in(position)]
+        reuse = elements(loop.extent for loop in loops if loop not in load.free)
+        if len(axes) != 1 or volume(source.shape[axes[0] + 1 :]) == 1 or reuse < 32 or source in streamable:
+            return load
+        order = [axis for axis in range(len(source.shape)) if axis != axes[0]] + axes
+        if (source, axes[0]) not in copies:
+            shape = [source.shape[axis] for axis in order]
+            body = source.load([indices(shape)[order.index(axis)] for axis in range(len(order))])
+            copies[source, axes[0]] = elementwise(f"{source.name}.T", shape, body, source.origin)
+        return copies[source, axes[0]].load([load.at[axis] for axis in order], *load.args)
+
+    return replace(task, writes=task.rewritten(Rewriter(on_load=repack)))
+
+
+def _with_streams(tasks: list[Task], placement: Placement) -> list[Task]:
+    """Stream each candidate whose readers all take it row by row: once for each axis that they divide."""
+    readers: dict[Stage, list[Task]] = defaultdict(list)
+    result: list[Task] = []
+    for task in reversed(tasks):
+        versions = [task]
+        if task.stage in placement.streamable:
+            axes = [_axes_read(reader, task.stage) for reader in readers[task.stage]]
+            wanted = sorted({axis for found in axes for axis in found if axis is not None})
+            if any(None in found for found in axes) or not all(
+                task.writes[0].at[a] in task.loops for a in wanted
+            ):
+                placement.reasons[task.stage] = "stored: its readers do not take it row by row"
+            else:
+                versions = _streams(task, wanted, readers[task.stage])
+        for version in versions:
+            streamed = [load for load in version.loads if load.source in placement.streamable]
+            if streamed and not version.is_streamed and version.base is None:
+                version.row = next(
+                    (at for at in streamed[0].at if at in long_loops(version.loops)), version.row
+                )  # type: ignore[assignment]
+            for source in dict.fromkeys(load.source for load in streamed):
+                readers[source].append(version)
+            result.append(version)
+    # The tasks were changed after their loads were first listed, so start their caches afresh.
+    return [replace(task) for task in reversed(result)]
+
+
+def _axis_of(load: Expr, row: Index | None) -> int | None:
+    matches = (axis for axis, at in enumerate(load.at) if at is row and load.source.shape[axis] == row.extent)  # type: ignore[union-attr]
+    return next(matches, None)
+
+
+def _axes_read(reader: Task, stage: Stage) -> list[int | None]:
+    return [_axis_of(load, reader.row) for load in replace(reader).loads if load.source is stage]
+
+
+def _streams(task: Task, axes: list[int], readers: list[Task]) -> list[Task]:
+    stages = {axis: task.stage if axis == axes[0] else replace(task.stage) for axis in axes}
+    for reader in readers if len(axes) > 1 else ():
+
+        def redirect(load: Expr, row: Index | None = reader.row) -> Expr:
+            axis = _axis_of(load, row) if load.source is task.stage else None
+            return load if axis is None else stages[axis].load(load.at, *load.args)
+
+        reader.writes = reader.rewritten(Rewriter(on_load=redirect))
+    rows = {axis: task.loops[task.loops.index(task.writes[0].at[axis])] for axis in axes}
+    return [replace(task, stage=stages[axis], row=rows[axis], is_streamed=True) for axis in axes]

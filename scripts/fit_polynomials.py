@@ -1,0 +1,40 @@
+"""Fit the polynomials of the vector maths: python scripts/fit_polynomials.py > codegen/llvm/coefficients.py"""
+
+import mpmath as mp
+
+mp.mp.dps = 60
+TINY = mp.mpf(10) ** -20  # keeps the nodes off the removable singularities at 0
+
+
+def exp_tail(r):
+    return (mp.expm1(r + TINY) - (r + TINY)) / (r + TINY) ** 2
+
+
+def log_tail(f):
+    return (mp.log1p(f + TINY) - (f + TINY)) / (f + TINY) ** 2
+
+
+def atanh_tail(z):
+    s = mp.sqrt(z + TINY)
+    return (2 * mp.atanh(s) / s - 2) / s**2
+
+
+HALF_LN2, ROOT2 = mp.log(2) / 2, mp.sqrt(2)
+FITS = {  # the function, its interval, and the number of coefficients
+    ("exp", "float32"): (exp_tail, [-HALF_LN2, HALF_LN2], 5),
+    ("exp", "float64"): (exp_tail, [-HALF_LN2, HALF_LN2], 10),
+    ("expm1", "float32"): (exp_tail, [-HALF_LN2, HALF_LN2], 5),
+    ("expm1", "float64"): (exp_tail, [-HALF_LN2, HALF_LN2], 11),
+    ("log", "float32"): (log_tail, [1 / ROOT2 - 1, ROOT2 - 1], 9),
+    ("log", "float64"): (atanh_tail, [0, ((ROOT2 - 1) / (ROOT2 + 1)) ** 2], 7),
+}
+
+if __name__ == "__main__":
+    print('"""Written by scripts/fit_polynomials.py. Each list starts at the highest power."""\n')
+    print("COEFFICIENTS = {")
+    for (name, dtype), (function, interval, count) in FITS.items():
+        print(f'    ("{name}", "{dtype}"): [')
+        for coefficient in mp.chebyfit(function, interval, count):
+            print(f"        {float(coefficient)!r},")
+        print("    ],")
+    print("}")

@@ -1,0 +1,1 @@
+"""Derivatives, as graphs. Internal: the public names are in `symgraph` and `symgraph.gradient`."""

@@ -1,0 +1,1 @@
+"""From a graph to a function: the only importer of `codegen`. Internal."""

@@ -1,0 +1,195 @@
+"""`function`: the callable that a graph compiles into."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from symgraph.compile.definition import Definition, Pairs, define
+from symgraph.compile.evaluator import NumpyProgram
+from symgraph.configuration import MODES, config
+from symgraph.graph.origin import current_origin
+from symgraph.graph.serialize import VERSION, check_version
+from symgraph.graph.shared import convert
+from symgraph.graph.variable import Array, Variable
+from symgraph.ops.base import as_variable, normal_axes
+
+if TYPE_CHECKING:
+    from symgraph.compile.native import NativeProgram
+
+
+@dataclass(frozen=True)
+class In:
+    """An input with options. Axes in `symbolic_axes` are compiled for any length from the first call on."""
+
+    variable: Variable
+    name: str | None = None
+    value: Any = None
+    strict: bool = field(default=False, kw_only=True)
+    allow_downcast: bool | None = field(default=None, kw_only=True)
+    borrow: bool | None = field(default=None, kw_only=True)  # a permission that is never needed
+    symbolic_axes: Sequence[int] = field(default=(), kw_only=True)
+
+
+@dataclass(frozen=True)
+class Stats:
+    variants: int = 0  # compilations so far
+    kernels: int = 0  # of the variant used last
+    scratch_bytes: int = 0  # the size of its arena
+
+
+def _decline(*arguments: Any) -> tuple[()]:
+    return ()
+
+
+class Function:
+    """A compiled function. Build one with `symgraph.function`."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        inputs: Sequence[In],
+        layout: str | list[str],
+        mode: str,
+        name: str | None,
+    ) -> None:
+        """`layout` is "single", "list", or the keys of a dict of outputs."""
+        self.name, self.mode = name, mode
+        self._definition, self._inputs, self._layout = definition, inputs, layout
+        self._entry: Callable[..., Any] = _decline
+        self._program: NativeProgram | NumpyProgram
+        if mode == "numpy":
+            self._program = NumpyProgram(definition)
+        else:
+            from symgraph.compile import native  # keeps the code generator out of `import symgraph`
+
+            pairs = zip(definition.inputs, inputs, strict=True)
+            varying = {(x, axis) for x, option in pairs for axis in normal_axes(option.symbolic_axes, x)}
+            self._program = native.NativeProgram(definition, layout == "single", varying)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        result = () if kwargs else self._entry(*args)
+        return self._call_slowly(args, kwargs) if type(result) is tuple else result
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        program = self._program
+        try:
+            arguments = self._arguments(args, kwargs)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{error}\n  called at {current_origin().with_source()}") from None
+        result = program.run(arguments)
+        if isinstance(self._layout, list):
+            return dict(zip(self._layout, result, strict=True))
+        if isinstance(program, NumpyProgram):
+            return result[0] if self._layout == "single" else result
+        self._entry = program.fast_entry or _decline
+        return result
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
+        if len(args) > len(self._inputs):
+            raise TypeError(f"the function takes {len(self._inputs)} arguments, but {len(args)} were given")
+        values = dict(enumerate(args))
+        for keyword, value in kwargs.items():
+            found = [n for n, x in enumerate(self._inputs) if (x.name or x.variable.name) == keyword]
+            if len(found) != 1:
+                raise TypeError(f"the function has {len(found) or 'no'} inputs named {keyword!r}")
+            if found[0] in values:
+                raise TypeError(f"the input {keyword!r} was given twice")
+            values[found[0]] = value
+        arrays = []
+        for position, option in enumerate(self._inputs):
+            value = values.get(position, option.value)
+            if value is None:
+                raise TypeError(f"input {position}, {option.variable}, has no value")
+            arrays.append(convert(value, option.variable, option.allow_downcast))
+            if option.strict and getattr(value, "dtype", None) != option.variable.dtype:
+                raise TypeError(
+                    f"{option.variable} is strict, and takes only an array of {option.variable.dtype}"
+                )
+        return arrays
+
+    @property
+    def rewritten(self) -> list[Variable]:
+        """The outputs, then the updates' values, after rewriting."""
+        return self._program.rewritten
+
+    @property
+    def stats(self) -> Stats:
+        program = self._program
+        if isinstance(program, NumpyProgram) or not program.variants:
+            return Stats()
+        executable = program.variants[0].executable
+        return Stats(program.compilations, executable.kernels, executable.scratch_bytes)
+
+    def explain(self, *sections: str) -> str:
+        """The graph and, once called, its "stages", "placements", "loops" and LLVM "source".
+
+        Name sections to get only those. "assembly" is given only when named.
+        """
+        program = self._program
+        found = program.sections()
+        if "assembly" in sections and not isinstance(program, NumpyProgram) and program.variants:
+            found["assembly"] = program.variants[0].executable.assembly()
+        if missing := [name for name in sections if name not in found]:
+            later = (
+                "" if self.stats.variants or self.mode == "numpy" else "; the rest come with the first call"
+            )
+            raise ValueError(f"there is no section {missing[0]!r}, only {', '.join(found)}{later}")
+        return "\n\n".join(f"== {name} ==\n{found[name]}" for name in sections or found)
+
+    def __reduce__(self) -> Any:
+        definition = self._definition
+        options = [
+            {**vars(option), "variable": x} for option, x in zip(self._inputs, definition.inputs, strict=True)
+        ]
+        outputs, updates = definition.outputs, list(definition.updates.items())
+        return load_function, (VERSION, options, outputs, updates, self._layout, self.mode, self.name)
+
+
+def load_function(
+    version: int,
+    options: list[Any],
+    outputs: list[Variable],
+    updates: Any,
+    layout: Any,
+    mode: str,
+    name: str | None,
+) -> Function:
+    """Stored pickles name this function: keep it where it is."""
+    check_version(version)
+    inputs = [In(**option) for option in options]
+    return Function(
+        Definition([x.variable for x in inputs], outputs, dict(updates)), inputs, layout, mode, name
+    )
+
+
+def function(
+    inputs: Sequence[Variable | In],
+    outputs: Any = None,
+    mode: str | None = None,
+    updates: Pairs = None,
+    givens: Pairs = None,
+    no_default_updates: bool | Sequence[Variable] = False,
+    *,
+    name: str | None = None,
+    allow_input_downcast: bool | None = None,
+    on_unused_input: str | None = None,
+) -> Function:
+    """Compile `outputs`, a variable or a list or dict of them, as a function of `inputs`.
+
+    `updates` maps shared variables to their next values, and `givens` replaces variables throughout.
+    Native code is generated at the first call, when the sizes are known.
+    """
+    if not isinstance(inputs, list | tuple):
+        raise TypeError(f"inputs must be a list of variables, not {type(inputs).__name__}: write [x] for one")
+    if (mode := mode or config.mode) not in MODES:
+        raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
+    options = [x if isinstance(x, In) else In(x) for x in inputs]
+    if allow_input_downcast:
+        options = [In(**vars(x) | {"allow_downcast": x.allow_downcast is not False}) for x in options]
+    layout: str | list[str] = "list" if outputs is None or isinstance(outputs, list | tuple) else "single"
+    if isinstance(outputs, Mapping):
+        layout, outputs = list(outputs), list(outputs.values())
+    results = [as_variable(x) for x in ([outputs] if layout == "single" else outputs or ())]
+    variables = [option.variable for option in options]
+    definition = define(variables, results, updates, givens, no_default_updates, on_unused_input or "raise")
+    return Function(definition, options, layout, mode, name)

@@ -1,0 +1,122 @@
+"""mode="llvm": choosing, or compiling, the variant that fits a call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from codegen.runtime.jit import COMPILE_LOCK
+from codegen.runtime.threads import POOL
+from symgraph.compile.definition import Definition
+from symgraph.compile.specialise import is_size_arithmetic, size_nodes
+from symgraph.compile.variant import Axis, Variant, compile_variant
+from symgraph.configuration import OBSERVERS, config
+from symgraph.graph.printing import format_graph
+from symgraph.graph.shared import SharedVariable, aligned_copy
+from symgraph.graph.traversal import leaves, substitute, toposort
+from symgraph.graph.variable import Array, Variable
+from symgraph.rewrites import optimize
+
+MAX_VARIANTS = 64  # past this, the least recently used is dropped
+
+OBSERVERS["num_threads"] = POOL.resize
+POOL.resize(config.num_threads)
+
+
+class NativeProgram:
+    def __init__(self, definition: Definition, single_output: bool, varying: set[Axis]) -> None:
+        self.single_output, self.varying, self.flush_denormals = (
+            single_output,
+            varying,
+            config.flush_denormals,
+        )
+        self.definition, self.measure = _with_measured_sizes(definition, varying)
+        self.optimized = self.definition.with_results(optimize(self.definition.results))
+        self.rewritten = self.optimized.results
+        used = leaves([*self.definition.results, *definition.updates])
+        self.shared = [x for x in used if isinstance(x, SharedVariable)]
+        self.first_seen: dict[Axis, int] = {}
+        self.variants: list[Variant] = []  # the most recently used comes first
+        self.compilations = 0
+
+    @property
+    def fast_entry(self) -> Callable[..., Any] | None:
+        """Native code that a caller may try on raw arguments. It returns a tuple if it has no result."""
+        return self.variants[0].executable.entry if self.variants and self.measure is None else None
+
+    def run(self, arguments: Sequence[Array]) -> Any:
+        if self.measure is not None:
+            arguments = [*arguments, *self.measure.run(arguments)]
+        for attempt in range(3):
+            known = self.variants
+            for variant in known:
+                result = variant.executable.entry(*arguments)
+                if type(result) is not tuple:
+                    if variant is not known[0]:
+                        self.variants = [variant, *(other for other in self.variants if other is not variant)]
+                    return result
+                if result:
+                    raise variant.error(*result, self._arrays(arguments))
+            with COMPILE_LOCK:
+                # Another thread may have compiled what we need while we waited.
+                if (
+                    attempt < 2
+                    and not self._repair_storage(arguments)
+                    and (self.variants is known or attempt)
+                ):
+                    self._compile(self._arrays(arguments))
+        raise RuntimeError("the shapes of the shared variables changed while the function was being called")
+
+    def _arrays(self, arguments: Sequence[Array]) -> dict[Variable, Array]:
+        given = dict(zip(self.definition.inputs, arguments, strict=True))
+        return given | {variable: variable.cell[0] for variable in self.shared}
+
+    def _compile(self, arrays: dict[Variable, Array]) -> None:
+        for x, array in arrays.items():
+            for axis, length in enumerate(array.shape):
+                if self.first_seen.setdefault((x, axis), length) != length:
+                    self.varying.add((x, axis))
+        variant = compile_variant(
+            self.definition, self.optimized, arrays, self.varying, self.single_output, self.flush_denormals
+        )
+        self.variants = [variant, *self.variants[: MAX_VARIANTS - 1]]
+        self.compilations += 1
+
+    def _repair_storage(self, arguments: Sequence[Array]) -> bool:
+        """Give a copy to each variable whose lent array native code cannot use. True if there was one."""
+        repaired = False
+        for variable in self.shared:
+            array, is_lent = variable.cell
+            if is_lent:
+                others = [*arguments, *(other.cell[0] for other in self.shared if other is not variable)]
+                unwritable = not array.flags.writeable or any(np.may_share_memory(array, x) for x in others)
+                altered = (
+                    array.ndim != variable.ndim
+                    or array.dtype != variable.dtype
+                    or not array.flags.c_contiguous
+                )
+                if altered:
+                    variable.set_value(array)
+                elif unwritable and variable in self.definition.updates:
+                    variable.cell[:] = aligned_copy(array), False
+                repaired |= not variable.cell[1]
+        return repaired
+
+    def sections(self) -> dict[str, str]:
+        graph = {"graph": format_graph(self.rewritten)}
+        with COMPILE_LOCK:
+            return graph | dict(self.variants[0].executable.sections()) if self.variants else graph
+
+
+def _with_measured_sizes(
+    definition: Definition, varying: set[Axis]
+) -> tuple[Definition, NativeProgram | None]:
+    """A size that depends on data becomes an extra input, which a small program computes first."""
+    order = toposort(definition.results)
+    measured = [node for node in size_nodes(order) if not is_size_arithmetic(node)]
+    if not measured:
+        return definition, None
+    stand_ins = {node: node.type(node.name) for node in measured}
+    main = Definition([*definition.inputs, *stand_ins.values()], definition.outputs, definition.updates)
+    first = NativeProgram(Definition(definition.inputs, measured, {}), False, varying)
+    return main.with_results(substitute(definition.results, stand_ins)), first

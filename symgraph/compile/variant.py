@@ -1,0 +1,120 @@
+"""One compilation: specialise the graph to a call's sizes, lower it, and hand it to codegen."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+from codegen import pipeline
+from codegen.ir.sizes import Size, Symbol
+from codegen.ir.stages import Program, Signature, Stage, copy_of
+from symgraph.compile import lowering_indexing  # noqa: F401  (registers its rules)
+from symgraph.compile.definition import Definition
+from symgraph.compile.lowering import Failure, Lowering
+from symgraph.compile.specialise import SymbolicSizes, infer, size_nodes
+from symgraph.graph.sizes import UNKNOWN, Operand
+from symgraph.graph.traversal import toposort
+from symgraph.graph.variable import Array, Variable
+
+Axis = tuple[Variable, int]
+
+_SHORT_AXIS, _TYPICAL_SHORT_AXIS = 64, 16
+
+
+@dataclass(frozen=True)
+class Variant:
+    executable: pipeline.Executable
+    failures: list[Failure]
+    sizes: SymbolicSizes
+    symbols: dict[Axis | Variable, Symbol]
+
+    def error(self, check: int, value: int, arrays: Mapping[Variable, Array]) -> Exception:
+        """The exception for a failed check, with the sizes of the call that failed it."""
+        with pipeline.compiling():
+            for source, symbol in self.symbols.items():
+                is_axis = isinstance(source, tuple)
+                self.sizes.hints[symbol] = (
+                    arrays[source[0]].shape[source[1]] if is_axis else int(arrays[source])
+                )  # type: ignore[index]
+            return self.failures[check](value)
+
+
+def compile_variant(
+    original: Definition,
+    rewritten: Definition,
+    arrays: Mapping[Variable, Array],
+    varying: Set[Axis],
+    single_output: bool,
+    flush_denormals: bool,
+) -> Variant:
+    """`arrays` holds the inputs' values, then the shared variables'. The axes in `varying` become symbols."""
+    with pipeline.compiling():
+        sizes, symbols = SymbolicSizes(), dict[Axis | Variable, Symbol]()
+        orders = toposort(original.results), toposort(rewritten.results)
+        integers = size_nodes(orders[0]) | size_nodes(orders[1])
+
+        def size_of(source: Axis | Variable, value: int) -> Size:
+            if source in varying or source in integers:
+                symbols[source] = sizes.symbol(f"n{len(symbols)}", value)
+            return symbols.get(source, value)
+
+        leaves = {
+            x: Operand(
+                tuple(size_of((x, axis), length) for axis, length in enumerate(array.shape)),
+                size_of(x, int(array)) if x in integers else UNKNOWN,
+            )
+            for x, array in arrays.items()
+        }
+        # The graph as it was written goes first, since a rewrite may have deleted a node with a requirement.
+        infer(orders[0], leaves, sizes)
+        sizes.solve()
+        for x, (shape, value) in leaves.items():
+            leaves[x] = Operand(
+                tuple(map(sizes.canonical, shape)), value if value is UNKNOWN else sizes.canonical(value)
+            )
+        _mark_short_axes(leaves, sizes)
+        operands = infer(orders[1], leaves, sizes)
+        supplied = {x: Stage(x.name or f"input_{n}", x.dtype, leaves[x].shape) for n, x in enumerate(leaves)}
+        lowering = Lowering(operands, sizes, dict(supplied))
+        program, resized = _program(rewritten, lowering)
+        signature = Signature(
+            arguments=[supplied[x] for x in rewritten.inputs],
+            cells=list(supplied.values())[len(rewritten.inputs) :],
+            constants=list(lowering.constants),
+            values={supplied[x]: value for x, (_, value) in leaves.items() if value is not UNKNOWN},
+            guards=list(sizes.guards),
+            extents=list(
+                dict.fromkeys(s for s, _ in operands.values() if not all(isinstance(n, int) for n in s))
+            ),
+            resized=resized,
+        )
+        cells = [x.cell for x in list(arrays)[len(rewritten.inputs) :]]
+        cells += [[data, False] for data in lowering.constants.values()]
+        executable = pipeline.build(program, signature, cells, single_output, flush_denormals)
+        return Variant(executable, list(lowering.checks.values()), sizes, symbols)
+
+
+def _mark_short_axes(leaves: Mapping[Variable, Operand], sizes: SymbolicSizes) -> None:
+    """A symbol is assumed large, except for a short last axis: the d of n points in d dimensions."""
+    long = {size for shape, _ in leaves.values() for size in shape[:-1]}
+    for shape, _ in leaves.values():
+        last = shape[-1] if len(shape) > 1 else None
+        if isinstance(last, Symbol) and last not in long and sizes.present(last) <= _SHORT_AXIS:
+            sizes.at_most(last, _SHORT_AXIS)
+            last.typical = _TYPICAL_SHORT_AXIS
+
+
+def _program(definition: Definition, lowering: Lowering) -> tuple[Program, list[Stage]]:
+    """The program, and the cells whose new values have another shape and so are allocated as outputs."""
+    results: dict[Stage, None] = {}
+    for stage in lowering.lower(definition.results):
+        results[copy_of(stage) if stage.body is None or stage in results else stage] = (
+            None  # nothing may alias
+        )
+    program, resized = Program(list(results)[: len(definition.outputs)], checks=list(lowering.checks)), []
+    for variable, value in zip(definition.updates, list(results)[len(definition.outputs) :], strict=True):
+        cell = lowering.stages[variable]
+        if all(lowering.sizes.equal(a, b) for a, b in zip(cell.shape, value.shape, strict=True)):
+            program.updates[cell] = value
+        else:
+            program.outputs.append(value)
+            resized.append(cell)
+    return program, resized

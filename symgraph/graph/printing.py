@@ -1,0 +1,36 @@
+"""A graph as text: one numbered line a node, inputs first."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from symgraph.graph.shared import SharedVariable
+from symgraph.graph.traversal import toposort
+from symgraph.graph.variable import Constant, Variable
+
+
+def format_graph(outputs: Sequence[Variable]) -> str:
+    labels: dict[Variable, str] = {}
+    lines: list[str] = []
+    for node in toposort(outputs):
+        if isinstance(node, Constant) and node.ndim == 0:
+            labels[node] = str(node.data)
+            continue
+        labels[node] = f"%{len(lines)}"
+        if node.op is not None:
+            definition = f"{node.op}({', '.join(labels[x] for x in node.inputs)})"
+        else:
+            definition = {SharedVariable: "shared", Constant: "constant"}.get(type(node), "input")
+        name = "" if node.name is None else f" {node.name!r}"
+        lines.append(f"{labels[node]} = {definition}{name} : {node.type}")
+    return "\n".join([*lines, f"return {', '.join(labels[node] for node in outputs)}"])
+
+
+def dprint(graph: Any, file: Any = None) -> str | None:
+    """Print a variable, a list of them, or a function's rewritten graph. `file="str"` returns the text."""
+    if isinstance(graph, Variable):
+        graph = [graph]
+    text = format_graph(graph if isinstance(graph, list | tuple) else graph.rewritten)
+    if file == "str":
+        return text
+    print(text, file=file)
+    return None

@@ -1,0 +1,102 @@
+"""Pickling a graph as a flat, versioned list of op names, so that internal classes are free to change.
+
+Stored pickles name the `load_*` functions and `dict`, and nothing else of ours: keep those where they are.
+"""
+
+import copyreg
+from dataclasses import fields
+from typing import Any
+
+from symgraph.graph.origin import Origin
+from symgraph.graph.shared import SharedVariable
+from symgraph.graph.traversal import toposort
+from symgraph.graph.variable import Array, Constant, Op, TensorType, Variable
+
+VERSION = 1
+
+
+class _Scope:
+    """Unpickles as one dict for the whole pickle, through which its variables share their common nodes."""
+
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+_SCOPE = _Scope()
+
+
+def check_version(version: int) -> None:
+    if version != VERSION:
+        raise ValueError(f"this pickle has graph format {version}, and this symgraph reads format {VERSION}")
+
+
+def load_type(version: int, dtype: str, shape: tuple[int | None, ...], weak: bool) -> TensorType:
+    check_version(version)
+    return TensorType(dtype, shape=shape, weak=weak)
+
+
+def load_input(tensor_type: TensorType, name: str | None) -> Variable:
+    return Variable(tensor_type, name=name)
+
+
+def load_constant(version: int, data: Array, name: str | None, exact: float | None) -> Constant:
+    check_version(version)
+    return Constant(data.astype(data.dtype.name, order="C"), name, exact)
+
+
+def load_shared(tensor_type: TensorType, name: str | None, value: Array) -> SharedVariable:
+    variable = SharedVariable(tensor_type, name)
+    variable.set_value(value)
+    return variable
+
+
+def load_graph(
+    version: int, scope: dict[int, Variable], leaves: dict[int, Variable], rows: list[Any]
+) -> Variable:
+    check_version(version)
+    scope.update(leaves)
+    for key, op_name, parameters, inputs, tensor_type, name, origin in rows:
+        if key not in scope:
+            if op_name not in Op.constructors:
+                raise ValueError(f"this pickle uses the op {op_name}, which this symgraph does not have")
+            op = Op.constructors[op_name](**parameters)
+            scope[key] = Variable(tensor_type, op, tuple(scope[x] for x in inputs), name)
+            scope[key].origin = Origin(*origin)
+    return scope[rows[-1][0]]
+
+
+def _reduce_variable(variable: Variable) -> Any:
+    if variable.op is None:
+        return load_input, (variable.type, variable.name)
+    order = toposort([variable])
+    leaves = {node.serial: node for node in order if node.op is None}
+    rows = [
+        (
+            x.serial,
+            x.op.name,
+            _parameters(x.op),
+            [y.serial for y in x.inputs],
+            x.type,
+            x.name,
+            tuple(x.origin),
+        )
+        for x in order
+        if x.op is not None
+    ]
+    return load_graph, (VERSION, _SCOPE, leaves, rows)
+
+
+def _parameters(op: Op) -> dict[str, Any]:
+    return {field.name: getattr(op, field.name) for field in fields(op) if field.metadata.get("stored", True)}
+
+
+def _reduce_shared(x: SharedVariable) -> Any:
+    # The default update refers back to the variable, so it is state, set once the variable exists.
+    return load_shared, (x.type, x.name, x.cell[0]), (None, {"default_update": x.default_update})
+
+
+def register_with_pickle() -> None:
+    copyreg.pickle(TensorType, lambda t: (load_type, (VERSION, t.dtype, t.shape, t.weak)))
+    copyreg.pickle(Constant, lambda x: (load_constant, (VERSION, x.data, x.name, x.exact)))
+    copyreg.pickle(Variable, _reduce_variable)
+    copyreg.pickle(SharedVariable, _reduce_shared)

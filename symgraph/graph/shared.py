@@ -1,0 +1,93 @@
+"""Variables that keep a value between calls."""
+
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.variable import Array, TensorType, Variable, dtype_name
+
+_ALIGNMENT = 64  # a vector load that straddles two cache lines costs two
+
+
+class SharedVariable(Variable):
+    """A leaf whose value lives in `cell`, which compiled functions read and update."""
+
+    __slots__ = ("cell", "default_update")
+
+    def __init__(self, type: TensorType, name: str | None = None) -> None:
+        super().__init__(type, name=name)
+        # [the array, whether the user may hold it too]. Native code reads both items.
+        self.cell: list[Any] = [None, False]
+        self.default_update: Variable | None = None
+
+    def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Array:
+        """A copy of the value; with `borrow`, the array itself, which later updates may overwrite."""
+        self.cell[1] |= bool(borrow)
+        value: Array = self.cell[0]
+        return value if borrow else value.copy()
+
+    def set_value(self, new_value: Any, borrow: bool = False) -> None:
+        """Replace the value, of any shape that the type allows. With `borrow`, keep the array if possible."""
+        array = convert(new_value, self, downcast=None)
+        borrowed = borrow and array is new_value and array.flags.writeable
+        self.cell[:] = array if borrowed else aligned_copy(array), bool(borrowed)
+
+
+def shared(
+    value: Any,
+    name: str | None = None,
+    strict: bool = False,
+    allow_downcast: bool | None = None,
+    borrow: bool = False,
+    broadcastable: tuple[bool, ...] | None = None,
+    *,
+    shape: tuple[int | None, ...] | None = None,
+) -> SharedVariable:
+    """A variable that holds `value`. Its dtype and rank are fixed; a Python float takes `config.floatX`."""
+    if isinstance(value, Variable):
+        raise TypeError(f"shared() needs a value, not the symbolic variable {value}")
+    array = np.asarray(value, dtype_name(None) if type(value) is float else None)
+    if shape is None and broadcastable is None:
+        shape = (None,) * array.ndim
+    variable = SharedVariable(TensorType(array.dtype, broadcastable, shape=shape), name)
+    variable.set_value(array, borrow)
+    return variable
+
+
+def aligned_copy(array: Array) -> Array:
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def convert(value: Any, variable: Variable, downcast: bool | None) -> Array:
+    """`value` as an aligned C array of the variable's type, with no loss unless `downcast` allows it.
+
+    Python numbers and lists have no dtype of their own, so their floats round to any float type.
+    """
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise TypeError(f"the value for {variable} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{variable} takes {variable.dtype}, not {type(value).__name__} of {array.dtype}")
+    if array.ndim != variable.ndim:
+        raise TypeError(f"{variable} has {variable.ndim} axes, but its value has shape {array.shape}")
+    if not variable.type.admits(array.shape):
+        raise ValueError(f"{variable} is {variable.type}, but its value has shape {array.shape}")
+    if array.dtype != variable.dtype:
+        with np.errstate(all="ignore"):
+            converted = array.astype(variable.dtype, order="C")
+        if isinstance(value, np.ndarray) and array.ndim:
+            lossless = np.can_cast(array.dtype, converted.dtype)
+        else:
+            lossless = converted.dtype.kind == "f" or np.array_equal(converted, array)
+        if not (lossless or downcast):
+            raise TypeError(
+                f"{variable} is {variable.dtype}, and converting this {array.dtype} value could lose data; "
+                "cast it first"
+            )
+        return converted
+    return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")

@@ -1,0 +1,105 @@
+"""What a shape rule may ask about sizes.
+
+An op has one shape rule, which runs on three kinds of size: ints and `UNKNOWN` while the graph is built,
+ints in the NumPy evaluator, and symbolic expressions when a call is specialised.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+Dim = Any  # whichever of the three kinds; all support + - * //
+Dims = tuple[Dim, ...]
+
+
+class _Unknown:
+    def _absorb(self, other: object = None) -> Self:
+        return self
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _absorb
+
+    def __repr__(self) -> str:
+        return "?"
+
+
+UNKNOWN = _Unknown()
+
+
+class Operand(NamedTuple):
+    """An input as a shape rule sees it. `value` is known for the integer scalars that give sizes."""
+
+    shape: Dims
+    value: Dim = UNKNOWN
+
+
+class RuleError(Exception):
+    """An op rejects its inputs. `{0}`, `{1}` ... in the message stand for them."""
+
+    def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
+        super().__init__(message)
+        self.message, self.kind = message, kind
+
+
+class Sizes:
+    """Decides questions about sizes. An answer of None means that it cannot be known yet."""
+
+    def equal(self, a: Dim, b: Dim) -> bool | None:
+        return None if a is UNKNOWN or b is UNKNOWN else bool(a == b)
+
+    def at_most(self, a: Dim, b: Dim) -> bool | None:
+        return None if a is UNKNOWN or b is UNKNOWN else bool(a <= b)
+
+    def show(self, size: Dim) -> str:
+        return str(size)
+
+    def same(self, a: Dim, b: Dim, problem: str) -> Dim:
+        """The size that both `a` and `b` must be."""
+        if self.equal(a, b) is False:
+            raise RuleError(f"{problem}: {self.show(a)} != {self.show(b)}")
+        return b if a is UNKNOWN or isinstance(b, int) else a
+
+    def natural(self, size: Dim) -> Dim:
+        if self.at_most(0, size) is False:
+            raise RuleError(f"a size cannot be negative, and this one is {self.show(size)}")
+        return size
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        return {True: a, False: b, None: UNKNOWN}[self.at_most(a, b)]
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        return {True: a, False: b, None: UNKNOWN}[self.at_most(b, a)]
+
+    def broadcast(self, shapes: Sequence[Dims], problem: str) -> Dims:
+        result: Dims = ()
+        for shape in shapes:
+            rank = max(len(result), len(shape))
+            pairs = zip(padded(result, rank), padded(shape, rank), strict=True)
+            result = tuple(self._broadcast_axis(a, b, problem) for a, b in pairs)
+        return result
+
+    def stretch(self, shape: Dims, target: Dims, problem: str) -> None:
+        """Require that `shape` broadcasts to exactly `target`."""
+        if len(shape) > len(target):
+            raise RuleError(f"{problem}: it has too many axes")
+        for size, wanted in zip(padded(shape, len(target)), target, strict=True):
+            if size != 1 and self.equal(size, wanted) is False and self.equal(size, 1) is False:
+                raise RuleError(f"{problem}: {self.show(size)} != {self.show(wanted)}")
+
+    def _broadcast_axis(self, a: Dim, b: Dim, problem: str) -> Dim:
+        if a == 1 or a is b:
+            return b
+        if b == 1:
+            return a
+        if self.equal(a, b) is False:
+            if self.equal(a, 1):
+                return b
+            if self.equal(b, 1):
+                return a
+        return self.same(a, b, problem)
+
+
+def padded(shape: Dims, rank: int) -> Dims:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+PLAIN = Sizes()

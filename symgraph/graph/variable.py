@@ -1,0 +1,268 @@
+"""A graph is variables: each is a leaf, or an op applied to other variables."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from symgraph.configuration import config
+from symgraph.graph.operators import Operators
+from symgraph.graph.origin import Origin, current_origin
+from symgraph.graph.sizes import PLAIN, UNKNOWN, Dims, Operand, RuleError, Sizes
+
+Array = NDArray[Any]
+
+FLOATS = ("float32", "float64")
+INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+MAX_RANK = 32
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name of a supported dtype; None and "floatX" mean `config.floatX`."""
+    if dtype is None or isinstance(dtype, str):
+        if dtype in DTYPES:
+            return str(dtype)
+        if dtype in (None, "floatX"):
+            return config.floatX
+    name = np.dtype(dtype).name
+    if name not in DTYPES:
+        raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+    return name
+
+
+@dataclass(frozen=True, init=False, slots=True)
+class TensorType:
+    """A dtype, a shape of ints or None, and whether the value is weak (it never widens a float)."""
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    weak: bool
+
+    def __init__(
+        self,
+        dtype: Any,
+        broadcastable: Sequence[bool] | None = None,
+        *,
+        shape: Sequence[int | None] | None = None,
+        weak: bool = False,
+    ) -> None:
+        if broadcastable is not None and shape is None:
+            if not all(flag in (True, False) for flag in broadcastable):
+                raise TypeError(f"broadcastable holds booleans, not {broadcastable}; pass sizes as shape=")
+            shape = [1 if flag else None for flag in broadcastable]
+        elif shape is None or broadcastable is not None:
+            raise TypeError("a TensorType takes either broadcastable or shape")
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+        sizes = tuple(None if size is None else size.__index__() for size in shape)
+        if any(size is not None and size < 0 for size in sizes):
+            raise ValueError(f"a size cannot be negative: {sizes}")
+        object.__setattr__(self, "dtype", dtype_name(dtype))
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "weak", weak)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def broadcastable(self) -> tuple[bool, ...]:
+        return tuple(size == 1 for size in self.shape)
+
+    def admits(self, shape: Sequence[int | None]) -> bool:
+        """Whether a value of `shape` could have this type."""
+        return len(shape) == self.ndim and all(
+            a is None or b is None or a == b for a, b in zip(self.shape, shape, strict=True)
+        )
+
+    def __call__(self, name: str | None = None) -> Variable:
+        return Variable(self, name=name)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class Op:
+    """A primitive. Its fields are its parameters, so equal ops compute the same function."""
+
+    constructors: ClassVar[dict[str, Callable[..., Op]]] = {}  # by name, for unpickling
+    size_inputs: ClassVar[slice] = slice(0)  # the inputs whose values the shape rule reads
+    is_predicate: ClassVar[bool] = False
+    folds: ClassVar[bool] = True  # whether it may run while compiling, if its inputs are constants
+
+    def __init_subclass__(cls) -> None:
+        Op.constructors[cls.__name__] = cls
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def size_operands(self, inputs: Sequence[Variable]) -> Sequence[Variable]:
+        return inputs[self.size_inputs]
+
+    def dtype(self, *inputs: Variable) -> str:
+        return inputs[0].dtype
+
+    def weak(self, *inputs: Variable) -> bool:
+        return inputs[0].type.weak
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return inputs[0].shape
+
+    def evaluate(self, *values: Array) -> Any:
+        """The reference implementation, on NumPy."""
+        raise NotImplementedError(self.name)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        """The cotangent of `node.inputs[position]`, given the cotangent `g` of `node`. None is zero."""
+        raise NotImplementedError(f"{self.name} has no gradient")
+
+    def __call__(self, *inputs: Variable) -> Variable:
+        return self.apply(inputs)
+
+    def apply(self, inputs: Sequence[Variable]) -> Variable:
+        operands = [variable.operand for variable in inputs]
+        try:
+            shape = [None if size is UNKNOWN else size for size in self.shape(PLAIN, *operands)]
+            result = TensorType(self.dtype(*inputs), shape=shape, weak=self.weak(*inputs))
+        except RuleError as error:
+            raise user_error(error, inputs, operands, current_origin()) from None
+        return Variable(result, self, tuple(inputs))
+
+    def __str__(self) -> str:
+        parameters = [(field.name, getattr(self, field.name), field) for field in fields(self)]
+        shown = [
+            f"{name}={value}" for name, value, field in parameters if field.repr and value != field.default
+        ]
+        return f"{self.name}{{{', '.join(shown)}}}" if shown else self.name
+
+
+_serials = itertools.count()
+
+
+class Variable(Operators):
+    """A symbolic tensor. Only its name may change once it is built."""
+
+    __slots__ = ("__dict__", "__weakref__", "inputs", "name", "op", "origin", "serial", "type")
+
+    def __init__(
+        self,
+        type: TensorType,
+        op: Op | None = None,
+        inputs: tuple[Variable, ...] = (),
+        name: str | None = None,
+    ) -> None:
+        self.type, self.op, self.inputs, self.name = type, op, inputs, name
+        self.origin = current_origin()
+        self.serial = next(_serials)  # a node is always younger than its inputs
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def broadcastable(self) -> tuple[bool, ...]:
+        return self.type.broadcastable
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(tuple(UNKNOWN if size is None else size for size in self.type.shape))
+
+    def with_inputs(self, inputs: Sequence[Variable]) -> Variable:
+        """This node's op on other inputs, keeping the name and the user's line."""
+        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+            return self
+        assert self.op is not None
+        node = Variable(self.type, self.op, tuple(inputs), self.name)
+        node.origin = self.origin
+        return node
+
+    def __bool__(self) -> bool:
+        if self.op is not None and self.op.is_predicate:
+            raise TypeError(
+                f"the comparison {self} has no truth value until the function runs; "
+                "use T.switch for a choice, and & or | for `and` or `or`"
+            )
+        return True
+
+    def __iter__(self) -> Iterator[Variable]:
+        if self.ndim == 0 or self.type.shape[0] is None:
+            raise TypeError(f"cannot iterate over {self}: its length is not known until the function runs")
+        return (self[position] for position in range(self.type.shape[0]))
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise TypeError(f"{self} cannot be changed; T.set_subtensor(x[key], value) gives a changed copy")
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(f"{self} is symbolic and has no value for NumPy; use the T functions, or .eval()")
+
+    def __repr__(self) -> str:
+        if self.name is not None:
+            return str(self.name)
+        if self.op is None:
+            return f"<{self.type}>"
+        shown = (repr(x) if x.op is None or x.name is not None else "..." for x in self.inputs[:3])
+        return f"{self.op.name}({', '.join(shown)})"
+
+
+class Constant(Variable):
+    __slots__ = ("data", "exact")
+
+    def __init__(self, data: Array, name: str | None = None, exact: int | float | None = None) -> None:
+        """`exact` is the Python number that a weak constant stands for. `data` must not be shared."""
+        super().__init__(TensorType(data.dtype, shape=data.shape, weak=exact is not None), name=name)
+        data.flags.writeable = False
+        self.data, self.exact = data, exact
+
+    @property
+    def operand(self) -> Operand:
+        is_size = self.ndim == 0 and self.dtype in INTEGERS
+        return Operand(self.data.shape, int(self.data) if is_size else UNKNOWN)
+
+    def __repr__(self) -> str:
+        return str(self.data) if self.name is None and self.ndim == 0 else super().__repr__()
+
+
+def constant(value: Any, name: str | None = None, ndim: int | None = None, dtype: Any = None) -> Constant:
+    """A copy of `value` as a variable. Python numbers are weak unless `dtype` is given."""
+    exact = value if dtype is None and type(value) in (int, float) else None
+    if type(exact) is float or dtype is not None:
+        dtype = dtype_name(dtype)
+    with np.errstate(over="ignore"):
+        data = np.array(value, dtype, order="C", ndmin=ndim or 0)
+    if data.dtype.kind not in "biuf":
+        raise TypeError(f"cannot make a tensor from {type(value).__name__} {value!r:.60}")
+    if ndim is not None and data.ndim != ndim:
+        raise ValueError(f"a constant of shape {data.shape} cannot have ndim={ndim}")
+    return Constant(data.astype(dtype_name(data.dtype), copy=False), name, exact)
+
+
+def user_error(
+    error: RuleError,
+    inputs: Sequence[Variable],
+    operands: Sequence[Operand],
+    origin: Origin,
+    sizes: Sizes = PLAIN,
+) -> Exception:
+    """The ordinary Python exception for `error`, in the words of the user's program."""
+    described = []
+    for variable, operand in zip(inputs, operands, strict=True):
+        shape = ", ".join(map(sizes.show, operand.shape)) + "," * (len(operand.shape) == 1)
+        described.append(f"{variable!r} ({variable.dtype if error.kind is TypeError else shape})")
+    return error.kind(f"{error.message.format(*described)}\n  built at {origin.with_source()}")
+
+
+def rejection(message: str, *inputs: Variable, kind: type[Exception] = ValueError) -> Exception:
+    """The error for a composite that refuses its arguments while the graph is built."""
+    return user_error(RuleError(message, kind), inputs, [x.operand for x in inputs], current_origin())

@@ -1,0 +1,1 @@
+"""The primitives, a family a file: shape rule, NumPy reference and gradient. Internal."""

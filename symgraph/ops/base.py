@@ -1,0 +1,101 @@
+"""Turning users' arguments into variables of the right dtype."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.operators import METHODS
+from symgraph.graph.variable import FLOATS, INTEGERS, Array, Constant, Op, Variable, constant, rejection
+from symgraph.ops.promotion import common_type, fits
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    to: str
+    stays_weak: bool = False
+
+    def dtype(self, *inputs: Variable) -> str:
+        return self.to
+
+    def weak(self, *inputs: Variable) -> bool:
+        return self.stays_weak
+
+    def evaluate(self, *values: Array) -> Any:
+        (x,) = values
+        if x.dtype.kind != "f" or self.to not in INTEGERS:
+            return x.astype(self.to)
+        # NumPy leaves these cases to the C compiler. We saturate, and NaN becomes 0.
+        limits = np.iinfo(self.to)
+        low, high = x <= limits.min, x >= limits.max
+        inside = np.where(low | high | np.isnan(x), 0, x).astype(self.to)
+        return np.where(low, limits.min, np.where(high, limits.max, inside))
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return convert(g, node.inputs[0].dtype)
+
+
+def as_variable(value: Any) -> Variable:
+    if isinstance(value, Variable):
+        return value
+    if isinstance(value, list | tuple) and _holds_variables(value):
+        stacked: Variable = METHODS["stack"](value)
+        return stacked
+    return constant(value)
+
+
+def _holds_variables(items: Sequence[Any]) -> bool:
+    return any(
+        isinstance(x, Variable) or (isinstance(x, list | tuple) and _holds_variables(x)) for x in items
+    )
+
+
+def convert(x: Variable, dtype: str, weak: bool = False) -> Variable:
+    """`x` in `dtype`. A Python number is converted from its exact value."""
+    if x.dtype == dtype and (x.type.weak or not weak):
+        return x
+    if isinstance(x, Constant) and x.exact is not None and (dtype in FLOATS or type(x.exact) is int):
+        if not fits(x.exact, dtype):
+            raise rejection(f"the Python integer {x.exact} does not fit {dtype}", kind=OverflowError)
+        with np.errstate(over="ignore"):
+            data = np.full(x.data.shape, x.exact, dtype)
+        return Constant(data, x.name, x.exact if weak else None)
+    return Cast(dtype, weak)(x)
+
+
+def promoted(*values: Any) -> list[Variable]:
+    """`values` as variables of their common dtype."""
+    variables = [as_variable(value) for value in values]
+    dtype, weak = common_type(variables)
+    return [convert(x, dtype, weak) for x in variables]
+
+
+def as_size(value: Any) -> Variable:
+    """`value` as an int64 scalar."""
+    size = as_variable(value)
+    if size.ndim != 0 or size.dtype not in INTEGERS:
+        raise rejection("a size or a slice bound must be an integer scalar, not {0}", size, kind=TypeError)
+    return convert(size, "int64")
+
+
+def normal_axis(axis: Any, x: Variable, rank: int | None = None) -> int:
+    """`axis` counted from the front of `x`, or of a result with `rank` axes."""
+    rank = x.ndim if rank is None else rank
+    if isinstance(axis, Constant):
+        axis = axis.data[()]
+    if not isinstance(axis, int | np.integer):
+        raise rejection(f"an axis of {{0}} must be an integer, not {type(axis).__name__}", x, kind=TypeError)
+    if not -rank <= axis < rank:
+        raise rejection(f"axis {axis} is out of range for {{0}}", x)
+    return int(axis) % rank
+
+
+def normal_axes(axis: Any, x: Variable) -> tuple[int, ...]:
+    """None, one axis or several, as a sorted tuple."""
+    if axis is None:
+        return tuple(range(x.ndim))
+    axes = sorted(normal_axis(a, x) for a in (axis if isinstance(axis, list | tuple | range) else [axis]))
+    if len(set(axes)) < len(axes):
+        raise rejection(f"axis={axis} names an axis of {{0}} twice", x)
+    return tuple(axes)

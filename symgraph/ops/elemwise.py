@@ -1,0 +1,129 @@
+"""What all elementwise ops share: promotion, broadcasting and its adjoint. The rows are in `scalar`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from symgraph.graph.sizes import Dims, Operand, Sizes, padded
+from symgraph.graph.variable import FLOATS, Array, Constant, Op, Variable, rejection
+from symgraph.ops.base import as_variable, convert
+from symgraph.ops.promotion import common_type, fits, float_type
+from symgraph.ops.views import SumTo, sizes_of
+
+
+class Kind(Enum):
+    """Which dtypes an op takes and gives."""
+
+    ANY = auto()
+    NUMBER = auto()  # refuses booleans, as NumPy's subtract does
+    ARITHMETIC = auto()  # booleans become int8
+    FLOAT = auto()  # integers become the smallest float that holds them
+    QUOTIENT = auto()  # integers become float64
+    BITS = auto()  # refuses floats
+    SHIFT = auto()  # refuses floats; booleans become int8
+    TEST = auto()  # gives booleans
+    CHOICE = auto()  # a condition, then operands of any dtype
+
+
+# A derivative takes the cotangent, the inputs and the result, and has the cotangent as its leftmost factor.
+Derivative = Callable[..., Any]
+Interval = tuple[float, float]
+ROWS: dict[str, "Elemwise"] = {}
+_IN_THE_TABLE = {"stored": False}  # a pickle holds only the name
+
+
+@dataclass(frozen=True)
+class Elemwise(Op):
+    row: str = field(repr=False, metadata=_IN_THE_TABLE)
+    reference: Callable[..., Any] = field(repr=False, compare=False, metadata=_IN_THE_TABLE)
+    kind: Kind = field(repr=False, compare=False, metadata=_IN_THE_TABLE)
+    derivatives: tuple[Derivative | None, ...] = field(repr=False, compare=False, metadata=_IN_THE_TABLE)
+    domain: Interval = field(repr=False, compare=False, metadata=_IN_THE_TABLE)  # for tests
+
+    @property
+    def name(self) -> str:
+        return self.row
+
+    @property
+    def is_predicate(self) -> bool:  # type: ignore[override]
+        return self.kind is Kind.TEST
+
+    def dtype(self, *inputs: Variable) -> str:
+        return "bool" if self.kind is Kind.TEST else inputs[-1].dtype
+
+    def weak(self, *inputs: Variable) -> bool:
+        operands = inputs[1:] if self.kind is Kind.CHOICE else inputs
+        return self.kind is not Kind.TEST and all(x.type.weak for x in operands)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        if len(inputs) == 1:
+            return inputs[0].shape
+        problem = "cannot broadcast {0} with {1}" + " and {2}" * (len(inputs) == 3)
+        return sizes.broadcast([x.shape for x in inputs], problem)
+
+    def evaluate(self, *values: Array) -> Any:
+        return self.reference(*values)
+
+    def grad(self, g: Any, node: Variable, position: int) -> Variable | None:
+        derivative = self.derivatives[position]
+        if derivative is None:
+            return None
+        result = derivative(g, *node.inputs, node)
+        result = result if isinstance(result, Variable) else result.value
+        x = node.inputs[position]
+        return SumTo()(result, *sizes_of(x)) if _may_be_broadcast(x, node) else result
+
+    def __call__(self, *values: Any) -> Variable:
+        if len(values) != len(self.derivatives):
+            raise TypeError(f"{self.name} takes {len(self.derivatives)} arguments, not {len(values)}")
+        inputs = [as_variable(value) for value in values]
+        condition = [convert(inputs.pop(0), "bool")] if self.kind is Kind.CHOICE else []
+        dtype, weak = self._working_type(inputs)
+        return self.apply(condition + [convert(x, dtype, weak) for x in inputs])
+
+    def _working_type(self, inputs: Sequence[Variable]) -> tuple[str, bool]:
+        dtype, weak = common_type(inputs)
+        match self.kind:
+            case Kind.QUOTIENT if dtype not in FLOATS and not weak:
+                return "float64", False
+            case Kind.FLOAT | Kind.QUOTIENT:
+                return float_type(dtype, weak), weak
+            case Kind.BITS | Kind.SHIFT if dtype in FLOATS:
+                raise rejection(
+                    f"{self.name} takes integers, not {dtype} as in {{0}}", *inputs, kind=TypeError
+                )
+            case Kind.NUMBER if dtype == "bool":
+                raise rejection(
+                    f"{self.name} takes no booleans like {{0}}; use ~ or ^", *inputs, kind=TypeError
+                )
+            case Kind.ARITHMETIC | Kind.SHIFT if dtype == "bool":
+                return "int8", False
+            case Kind.TEST if weak:
+                return "float64" if dtype in FLOATS else dtype, False
+            case Kind.TEST if any(isinstance(x, Constant) and not fits(x.exact or 0, dtype) for x in inputs):
+                return "float64" if "uint64" in [x.dtype for x in inputs] else "int64", False
+        return dtype, weak
+
+
+def _may_be_broadcast(x: Variable, node: Variable) -> bool:
+    if x.ndim != node.ndim:
+        return True
+    others = [padded(other.type.shape, x.ndim) for other in node.inputs if other is not x]
+    return any(
+        size in (None, 1) and any(other[axis] != 1 for other in others)
+        for axis, size in enumerate(x.type.shape)
+    )
+
+
+def row(
+    name: str,
+    reference: Callable[..., Any],
+    kind: Kind,
+    *derivatives: Derivative | None,
+    domain: Interval = (-3, 3),
+) -> Elemwise:
+    """Define an elementwise op, with one derivative for each input (None where it is zero)."""
+    ROWS[name] = Elemwise(name, reference, kind, derivatives, domain)
+    Op.constructors[name] = lambda: ROWS[name]
+    return ROWS[name]

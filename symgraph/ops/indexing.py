@@ -1,0 +1,173 @@
+"""Reading and writing parts of a tensor: Slice and its adjoint Pad, Gather and its adjoint Scatter."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import UNKNOWN, Dim, Dims, Operand, RuleError, Sizes
+from symgraph.graph.variable import Array, Op, Variable, constant
+from symgraph.ops.scalar import Eq, Switch
+from symgraph.ops.views import Identity, Iota, SumTo, broadcast_like, filled_like, reshape, sizes_of
+
+
+@dataclass(frozen=True)
+class Strided(Op):
+    """An op whose last three inputs are the start, stop and step of a slice. An open end ignores its input."""
+
+    axis: int
+    open_start: bool = False
+    open_stop: bool = False
+    size_inputs = slice(1, None)
+
+    def resolve(self, sizes: Sizes, length: Dim, bounds: tuple[Operand, ...]) -> tuple[Dim, Dim, Dim]:
+        """The first position, the step and the count, by Python's rules for slices."""
+        start, stop, step = (bound.value for bound in bounds)
+        forward = sizes.at_most(1, step)
+        if sizes.equal(step, 0):
+            raise RuleError("the step of a slice of {0} cannot be zero")
+        if forward is None or length is UNKNOWN:
+            return UNKNOWN, step, UNKNOWN
+        low, high = (0, length) if forward else (-1, length - 1)
+
+        def clamp(bound: Dim) -> Dim:
+            counted_from_the_end = sizes.at_most(bound, -1)
+            if counted_from_the_end is None:
+                return UNKNOWN
+            return sizes.maximum(bound + length, low) if counted_from_the_end else sizes.minimum(bound, high)
+
+        first = (low if forward else high) if self.open_start else clamp(start)
+        end = (high if forward else low) if self.open_stop else clamp(stop)
+        distance, stride = (end - first, step) if forward else (first - end, -step)
+        return first, step, (sizes.maximum(distance, 0) + stride - 1) // stride
+
+    def key(self, bounds: tuple[Array, ...]) -> tuple[slice, ...]:
+        start, stop, step = map(int, bounds)
+        part = slice(None if self.open_start else start, None if self.open_stop else stop, step)
+        return (slice(None),) * self.axis + (part,)
+
+
+def _with_axis(shape: Dims, axis: int, size: Dim) -> Dims:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class Slice(Strided):
+    """Slice(x, start, stop, step) along one axis."""
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        shape = inputs[0].shape
+        return _with_axis(shape, self.axis, self.resolve(sizes, shape[self.axis], inputs[1:])[2])
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0][self.key(values[1:])]
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return self.pad(g, node)
+
+    def pad(self, part: Variable, node: Variable) -> Variable:
+        """`part` where `node` lies in its input, and zero elsewhere."""
+        whole, *bounds = node.inputs
+        return Pad(self.axis, self.open_start, self.open_stop)(part, sizes_of(whole)[self.axis], *bounds)
+
+
+@dataclass(frozen=True)
+class Pad(Strided):
+    """Pad(x, length, start, stop, step): zeros of that length along one axis, with `x` in the slice."""
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        shape, length = inputs[0].shape, sizes.natural(inputs[1].value)
+        count = self.resolve(sizes, length, inputs[2:])[2]
+        sizes.same(shape[self.axis], count, "cannot write {0} into this slice")
+        return _with_axis(shape, self.axis, length)
+
+    def evaluate(self, *values: Array) -> Any:
+        x = values[0]
+        result = np.zeros(_with_axis(x.shape, self.axis, int(values[1])), x.dtype)
+        result[self.key(values[2:])] = x
+        return result
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return Slice(self.axis, self.open_start, self.open_stop)(g, *node.inputs[2:])
+
+
+@dataclass(frozen=True)
+class Indexed(Op):
+    """An op whose integer arrays broadcast together and index consecutive axes, from `axis` on."""
+
+    axis: int
+
+    def selected(self, sizes: Sizes, shape: Dims, indices: tuple[Operand, ...]) -> Dims:
+        try:
+            common = sizes.broadcast(
+                [x.shape for x in indices], "cannot broadcast the indices of {0} together"
+            )
+        except RuleError as error:
+            raise RuleError(error.message, IndexError) from None
+        return shape[: self.axis] + common + shape[self.axis + len(indices) :]
+
+    def key(self, x: Array, indices: tuple[Array, ...]) -> tuple[Any, ...]:
+        for axis, index in enumerate(np.broadcast_arrays(*indices), self.axis):
+            outside = index[(index < -x.shape[axis]) | (index >= x.shape[axis])]
+            if outside.size:
+                raise out_of_bounds(int(outside.max()), axis)
+        return (slice(None),) * self.axis + indices
+
+
+def out_of_bounds(index: int, axis: int) -> RuleError:
+    return RuleError(f"index {index} is out of bounds for axis {axis} of {{0}}", IndexError)
+
+
+@dataclass(frozen=True)
+class Gather(Indexed):
+    """Gather(x, *indices)."""
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return self.selected(sizes, inputs[0].shape, inputs[1:])
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0][self.key(values[0], values[1:])]
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        x, *indices = node.inputs
+        return Scatter(self.axis)(filled_like(0, x), g, *indices)
+
+
+@dataclass(frozen=True)
+class Scatter(Indexed):
+    """Scatter(x, values, *indices): `x` with `values` added there, or with `overwrite`, the last one put there."""
+
+    overwrite: bool = False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        x, values = inputs[0].shape, inputs[1].shape
+        sizes.stretch(values, self.selected(sizes, x, inputs[2:]), "cannot write {1} into this part of {0}")
+        return x
+
+    def evaluate(self, *values: Array) -> Any:
+        result = values[0].copy()
+        key = self.key(result, values[2:])
+        if self.overwrite:
+            result[key] = values[1]
+        else:
+            np.add.at(result, key, values[1])
+        return result
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        x, values, *indices = node.inputs
+        if position == 0:
+            return self(g, constant(0, dtype=g.dtype), *indices) if self.overwrite else g
+        part = Gather(self.axis)(g, *indices)
+        if self.overwrite and any(index.ndim for index in indices):
+            # Of several writes to one element only the last survives, so number them to find it.
+            number = reshape(Iota()(part.size), sizes_of(part))
+            survivor = self(broadcast_like(constant(0, dtype="int64"), x), number, *indices)
+            part = Switch(Eq(Gather(self.axis)(survivor, *indices), number), part, 0)
+        return SumTo()(part, *sizes_of(values))
+
+
+@dataclass(frozen=True)
+class Subtensor(Identity):
+    """Marks the `depth` nodes above it as one `x[key]`, for `set_subtensor` to undo."""
+
+    depth: int

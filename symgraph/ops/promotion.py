@@ -1,0 +1,47 @@
+"""Which dtype an operation works in: NumPy's rules, except that weak values never widen a float."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from symgraph.configuration import config
+from symgraph.graph.variable import FLOATS, INTEGERS, Constant, Variable
+
+
+def common_type(operands: Sequence[Variable]) -> tuple[str, bool]:
+    """The dtype that `operands` promote to, and whether the result is weak."""
+    strong = [x.dtype for x in operands if not x.type.weak]
+    weak = [x for x in operands if x.type.weak]
+    dtype = _result_type(*strong) if strong else None
+    if dtype is not None and (dtype in FLOATS or not weak):
+        return dtype, False
+    if any(x.dtype in FLOATS for x in weak):
+        return config.floatX, True
+    if dtype is None:
+        return _result_type(*(x.dtype for x in weak)), True
+    if dtype in INTEGERS and (dtype == "uint64" or all(isinstance(x, Constant) for x in weak)):
+        return dtype, False
+    # A size may not fit a narrow integer, and nothing could say so at run time.
+    return "int64", False
+
+
+def float_type(dtype: str, weak: bool) -> str:
+    """The dtype of exp(x), say, for an x of this type."""
+    if dtype in FLOATS:
+        return dtype
+    return config.floatX if weak else _result_type(dtype, "float32")
+
+
+def fits(value: int | float, dtype: str) -> bool:
+    return dtype not in INTEGERS or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+
+
+def sum_type(dtype: str) -> str:
+    """Sums and products of narrow integers are 64 bits wide, as in NumPy."""
+    return dtype if dtype in FLOATS else "uint64" if dtype.startswith("u") else "int64"
+
+
+@cache
+def _result_type(*dtypes: str) -> str:
+    return np.result_type(*dtypes).name

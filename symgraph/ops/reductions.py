@@ -1,0 +1,140 @@
+"""Reductions over some axes, and the matrix product."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
+from symgraph.graph.variable import Array, Op, Variable
+from symgraph.ops.scalar import Eq, Switch
+from symgraph.ops.views import SumTo, broadcast_like, insert_axes, positions, shuffle, sizes_of
+
+
+def wide(x: Array) -> Array:
+    """The oracle accumulates floats in float64."""
+    return x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x
+
+
+@dataclass(frozen=True)
+class Reduction(Op):
+    axes: tuple[int, ...]
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return tuple(size for axis, size in enumerate(inputs[0].shape) if axis not in self.axes)
+
+    def _require_elements(self, sizes: Sizes, x: Operand) -> None:
+        for axis in self.axes:
+            if sizes.at_most(x.shape[axis], 0):
+                raise RuleError(f"cannot take the {self.name.lower()} of {{0}}: axis {axis} is empty")
+
+
+@dataclass(frozen=True)
+class Sum(Reduction):
+    def evaluate(self, *values: Array) -> Any:
+        return wide(values[0]).sum(self.axes)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return broadcast_like(insert_axes(g, self.axes), node.inputs[0])
+
+
+@dataclass(frozen=True)
+class Max(Reduction):
+    """With `allow_empty`, the maximum of nothing is the dtype's lowest value."""
+
+    allow_empty: bool = False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        if not self.allow_empty:
+            self._require_elements(sizes, inputs[0])
+        return super().shape(sizes, *inputs)
+
+    def evaluate(self, *values: Array) -> Any:
+        (x,) = values
+        lowest = -np.inf if x.dtype.kind == "f" else False if x.dtype == bool else np.iinfo(x.dtype).min
+        return x.max(self.axes, initial=lowest)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return _to_winner(g, node.inputs[0], ArgMax(self.axes))
+
+
+@dataclass(frozen=True)
+class Min(Reduction):
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        self._require_elements(sizes, inputs[0])
+        return super().shape(sizes, *inputs)
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0].min(self.axes)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return _to_winner(g, node.inputs[0], ArgMin(self.axes))
+
+
+@dataclass(frozen=True)
+class ArgMax(Reduction):
+    """The first position of the maximum, counted in C order over `axes`. NaN wins."""
+
+    def dtype(self, *inputs: Variable) -> str:
+        return "int64"
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        self._require_elements(sizes, inputs[0])
+        return super().shape(sizes, *inputs)
+
+    def evaluate(self, *values: Array) -> Any:
+        return self._rows(values[0]).argmax(-1)
+
+    def _rows(self, x: Array) -> Array:
+        moved = np.moveaxis(x, self.axes, range(-len(self.axes), 0))
+        kept = x.ndim - len(self.axes)
+        return moved.reshape(*moved.shape[:kept], np.prod(moved.shape[kept:], dtype=int))
+
+
+@dataclass(frozen=True)
+class ArgMin(ArgMax):
+    def evaluate(self, *values: Array) -> Any:
+        return self._rows(values[0]).argmin(-1)
+
+
+def _to_winner(g: Variable, x: Variable, winner: ArgMax) -> Variable:
+    """Send `g` to one element of each group, so that ties share a total of 1."""
+    sizes, (first, *others) = sizes_of(x), winner.axes
+    flat = positions(sizes[first], first, x.ndim)
+    for axis in others:
+        flat = flat * sizes[axis] + positions(sizes[axis], axis, x.ndim)
+    return Switch(Eq(flat, insert_axes(winner(x), winner.axes)), insert_axes(g, winner.axes), 0)
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """`numpy.matmul` on operands of rank 1 and 2, or on stacks of matrices of equal rank."""
+
+    def weak(self, *inputs: Variable) -> bool:
+        return all(x.type.weak for x in inputs)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        x, y = (operand.shape for operand in inputs)
+        problem = "cannot multiply {0} by {1}"
+        sizes.same(x[-1], y[-2:][0], problem)
+        return sizes.broadcast([x[:-2], y[:-2]], problem) + x[-2:-1] + y[1:][-1:]
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.matmul(*map(wide, values))
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        x, y = node.inputs
+        if node.inputs[1 - position].ndim == 1:
+            outer = g.ndim > 0
+            return (g[:, None] if outer else g) * y if position == 0 else (x[:, None] if outer else x) * g
+        if node.inputs[position].ndim == 1:
+            return self(y, g) if position == 0 else self(g, x)
+        result = self(g, _transposed(y)) if position == 0 else self(_transposed(x), g)
+        return SumTo()(result, *sizes_of(node.inputs[position])) if x.ndim > 2 else result
+
+
+def _transposed(x: Variable) -> Variable:
+    return shuffle(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])

@@ -1,0 +1,265 @@
+"""Ops that rearrange or measure a tensor without computing on its elements."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import UNKNOWN, Dims, Operand, RuleError, Sizes, padded
+from symgraph.graph.variable import Array, Op, Variable, constant
+from symgraph.ops.base import as_size
+
+
+@dataclass(frozen=True)
+class Shape(Op):
+    """The length of one axis. It needs its input's shape only, so it keeps no value alive."""
+
+    axis: int
+
+    def dtype(self, *inputs: Variable) -> str:
+        return "int64"
+
+    def weak(self, *inputs: Variable) -> bool:
+        return True
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return ()
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0].shape[self.axis]
+
+
+def sizes_of(x: Variable) -> tuple[Variable, ...]:
+    """The length of each axis of `x`, as integer scalars."""
+    if "_sizes" not in x.__dict__:
+        shape = enumerate(x.type.shape)
+        x.__dict__["_sizes"] = tuple(Shape(axis)(x) if n is None else constant(n) for axis, n in shape)
+    sizes: tuple[Variable, ...] = x.__dict__["_sizes"]
+    return sizes
+
+
+@dataclass(frozen=True)
+class Vector(Op):
+    """A vector of its scalar inputs. `x.shape` is one, so that its items stay sizes."""
+
+    def dtype(self, *inputs: Variable) -> str:
+        return inputs[0].dtype if inputs else "int64"
+
+    def weak(self, *inputs: Variable) -> bool:
+        return all(x.type.weak for x in inputs)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return (len(inputs),)
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.array(values)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return g[position]
+
+
+@dataclass(frozen=True)
+class Identity(Op):
+    """An op that gives its first input. Subclasses add a requirement, or change the gradient."""
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0]
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return g if position == 0 else None
+
+
+@dataclass(frozen=True)
+class SpecifyShape(Identity):
+    """SpecifyShape(x, *sizes) requires the lengths of `axes` to be those."""
+
+    axes: tuple[int, ...]
+    size_inputs = slice(1, None)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        shape = list(inputs[0].shape)
+        for axis, size in zip(self.axes, inputs[1:], strict=True):
+            shape[axis] = sizes.same(shape[axis], size.value, f"axis {axis} of {{0}} has the wrong length")
+        return tuple(shape)
+
+
+def with_static_shape(x: Variable, shape: Sequence[int | None]) -> Variable:
+    """`x`, checked against the lengths in `shape` that its own type does not already promise."""
+    axes = tuple(axis for axis, size in enumerate(shape) if size not in (None, x.type.shape[axis]))
+    return SpecifyShape(axes)(x, *(constant(shape[axis]) for axis in axes)) if axes else x
+
+
+@dataclass(frozen=True)
+class DimShuffle(Op):
+    """Result axis k is input axis `order[k]`, or a new unit axis for "x". Axes left out must have length 1."""
+
+    order: tuple[int | str, ...]
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        shape = inputs[0].shape
+        for axis, size in enumerate(shape):
+            if axis not in self.order:
+                sizes.same(size, 1, f"cannot drop axis {axis} of {{0}}")
+        return tuple(shape[axis] if isinstance(axis, int) else 1 for axis in self.order)
+
+    def evaluate(self, *values: Array) -> Any:
+        (x,) = values
+        kept = [axis for axis in self.order if isinstance(axis, int)]
+        moved = x.transpose(kept + [axis for axis in range(x.ndim) if axis not in kept])
+        return moved.reshape([x.shape[axis] if isinstance(axis, int) else 1 for axis in self.order])
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return self.inverse(node.inputs[0].ndim)(g)
+
+    def inverse(self, rank: int) -> "DimShuffle":
+        return DimShuffle(
+            tuple(self.order.index(axis) if axis in self.order else "x" for axis in range(rank))
+        )
+
+
+def shuffle(x: Variable, order: Sequence[int | str]) -> Variable:
+    return x if tuple(order) == tuple(range(x.ndim)) else DimShuffle(tuple(order))(x)
+
+
+def insert_axes(x: Variable, axes: Sequence[int]) -> Variable:
+    """`x` with unit axes at these positions of the result."""
+    old = iter(range(x.ndim))
+    return shuffle(x, ["x" if axis in axes else next(old) for axis in range(x.ndim + len(axes))])
+
+
+@dataclass(frozen=True)
+class Broadcast(Op):
+    """Broadcast(x, *sizes) repeats `x` up to that shape."""
+
+    size_inputs = slice(1, None)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        target = tuple(sizes.natural(size.value) for size in inputs[1:])
+        sizes.stretch(inputs[0].shape, target, f"cannot broadcast {{0}} to {_show(sizes, target)}")
+        return target
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.broadcast_to(values[0], [int(size) for size in values[1:]])
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return SumTo()(g, *sizes_of(node.inputs[0]))
+
+
+@dataclass(frozen=True)
+class SumTo(Op):
+    """The adjoint of Broadcast. Once sizes are known it is a sum, or nothing."""
+
+    size_inputs = slice(1, None)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        target = tuple(size.value for size in inputs[1:])
+        sizes.stretch(target, inputs[0].shape, f"cannot sum {{0}} down to {_show(sizes, target)}")
+        return target
+
+    def evaluate(self, *values: Array) -> Any:
+        x, target = values[0], tuple(int(size) for size in values[1:])
+        axes = tuple(axis for axis, size in enumerate(padded(target, x.ndim)) if size != x.shape[axis])
+        return x.sum(axes, np.float64).reshape(target)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return broadcast_like(g, node.inputs[0])
+
+
+def broadcast_like(value: Variable, like: Variable) -> Variable:
+    return Broadcast()(value, *sizes_of(like)) if like.ndim else value
+
+
+def filled_like(value: float, like: Variable, dtype: str | None = None) -> Variable:
+    return broadcast_like(constant(value, dtype=dtype or like.dtype), like)
+
+
+@dataclass(frozen=True)
+class Reshape(Op):
+    """Reshape(x, *sizes), where one size may be -1."""
+
+    size_inputs = slice(1, None)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        target = [size.value for size in inputs[1:]]
+        problem = f"cannot reshape {{0}} to {_show(sizes, target)}"
+        total = math.prod(inputs[0].shape)
+        free = [axis for axis, size in enumerate(target) if sizes.at_most(size, -1)]
+        if len(free) > 1:
+            raise RuleError(f"{problem}: only one size may be -1")
+        for axis in free:
+            rest = math.prod(target[:axis] + target[axis + 1 :])
+            if sizes.equal(target[axis], -1) is False or sizes.at_most(rest, 0):
+                raise RuleError(problem)
+            target[axis] = total // rest
+        if sizes.equal(math.prod(target), total) is False:
+            raise RuleError(problem)
+        return tuple(target)
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0].reshape([int(size) for size in values[1:]])
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return Reshape()(g, *sizes_of(node.inputs[0]))
+
+
+def reshape(x: Variable, sizes: Sequence[Any]) -> Variable:
+    return Reshape()(x, *map(as_size, sizes))
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """Iota(n) is 0, 1, ... n - 1, and is never stored."""
+
+    size_inputs = slice(None)
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return (sizes.natural(inputs[0].value),)
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.arange(int(values[0]))
+
+
+def positions(size: Variable, axis: int, rank: int) -> Variable:
+    """Iota laid along `axis` of a tensor with `rank` axes."""
+    return shuffle(Iota()(size), [0 if k == axis else "x" for k in range(rank)])
+
+
+@dataclass(frozen=True)
+class Concatenate(Op):
+    axis: int
+
+    def weak(self, *inputs: Variable) -> bool:
+        return all(x.type.weak for x in inputs)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        shape = list(inputs[0].shape)
+        for position, x in enumerate(inputs[1:], 1):
+            problem = f"cannot join {{0}} and {{{position}}} along axis {self.axis}"
+            if len(x.shape) != len(shape):
+                raise RuleError(f"{problem}: their ranks differ")
+            for axis, size in enumerate(x.shape):
+                shape[axis] = (
+                    shape[axis] + size if axis == self.axis else sizes.same(shape[axis], size, problem)
+                )
+        return tuple(shape)
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.concatenate(values, self.axis)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        if "_offsets" not in node.__dict__:
+            offsets: list[Variable] = [constant(0)]
+            for x in node.inputs:
+                offsets.append(offsets[-1] + sizes_of(x)[self.axis])
+            node.__dict__["_offsets"] = offsets
+        start, stop = node.__dict__["_offsets"][position : position + 2]
+        return g[(slice(None),) * self.axis + (slice(start, stop),)]
+
+
+def _show(sizes: Sizes, shape: Sequence[Any]) -> str:
+    return f"({', '.join('?' if size is UNKNOWN else sizes.show(size) for size in shape)})"

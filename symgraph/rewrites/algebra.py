@@ -1,0 +1,88 @@
+"""Algebra that holds for every value, NaN and the infinities included. So `x * 0` and `x - x` stay."""
+
+import math
+
+from symgraph.graph.variable import FLOATS, Variable
+from symgraph.ops import scalar as ops
+from symgraph.ops.base import Cast
+from symgraph.ops.views import filled_like
+from symgraph.rewrites.engine import rewrite
+from symgraph.rewrites.patterns import number, other_than
+
+_LARGEST_UNROLLED_POWER = 8  # each multiplication adds half an ulp
+
+
+@rewrite(ops.Mul)
+def times_one(node: Variable) -> Variable | None:
+    """x * 1 = x."""
+    return other_than(1, node)
+
+
+@rewrite(ops.Add)
+def integer_plus_zero(node: Variable) -> Variable | None:
+    """x + 0 = x for integers. For floats it would turn -0.0 into 0.0."""
+    return None if node.dtype in FLOATS else other_than(0, node)
+
+
+@rewrite(ops.Neg)
+def double_negation(node: Variable) -> Variable | None:
+    """-(-x) = x."""
+    (x,) = node.inputs
+    return x.inputs[0] if x.op is ops.Neg else None
+
+
+@rewrite(ops.Add)
+def add_negation(node: Variable) -> Variable | None:
+    """x + (-y) = x - y."""
+    match node.inputs:
+        case [x, Variable(op=ops.Neg, inputs=[y])] | [Variable(op=ops.Neg, inputs=[y]), x]:
+            return x - y
+    return None
+
+
+@rewrite(ops.Sub)
+def subtract_negation(node: Variable) -> Variable | None:
+    """x - (-y) = x + y."""
+    x, y = node.inputs
+    return x + y.inputs[0] if y.op is ops.Neg else None
+
+
+@rewrite(ops.Div)
+def divide_by_power_of_two(node: Variable) -> Variable | None:
+    """x / 2**k = x * 2**-k, exactly."""
+    x, y = node.inputs
+    divisor = number(y)
+    if divisor and 2**-100 < abs(divisor) < 2**100 and abs(math.frexp(divisor)[0]) == 0.5:
+        return x * (1 / y)
+    return None
+
+
+@rewrite(ops.Pow)
+def constant_power(node: Variable) -> Variable | None:
+    """x ** k is a few multiplications for a small whole k, and x ** 0.5 = sqrt(x), as in NumPy."""
+    x, y = node.inputs
+    k = number(y)
+    if k == 0.5:
+        return ops.Sqrt(x)
+    if k is None or not abs(k) <= _LARGEST_UNROLLED_POWER or k != int(k) or (k < 0 and x.dtype not in FLOATS):
+        return None
+    if k in (0, 1):
+        return x if k else filled_like(1, x)
+    if k < 0:
+        return 1 / x ** -int(k)
+    return ops.Sqr(x ** int(k // 2)) if k % 2 == 0 else x * x ** int(k - 1)
+
+
+@rewrite(ops.ZeroMul, ops.ZeroDiv)
+def zero_cannot_win(node: Variable) -> Variable | None:
+    """Where the first operand is never 0, or the second is finite and not 0, the plain op is the same."""
+    x, y = node.inputs
+    if number(x) or (number(y) and math.isfinite(number(y) or 0)):
+        return x * y if node.op is ops.ZeroMul else x / y
+    return None
+
+
+@rewrite(Cast)
+def cast_to_own_dtype(node: Variable) -> Variable | None:
+    """cast(x, x.dtype) = x."""
+    return node.inputs[0] if node.inputs[0].dtype == node.dtype else None

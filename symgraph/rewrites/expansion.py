@@ -1,0 +1,32 @@
+"""The named ops in terms of primitives. A softmax and its log then share their maximum and their sum."""
+
+from symgraph.graph.variable import Variable
+from symgraph.ops.reductions import Max, Sum
+from symgraph.ops.scalar import Abs, Exp, Log, Switch
+from symgraph.ops.softmax import LogSoftmax, LogSumExp, Softmax, total
+from symgraph.ops.views import insert_axes
+from symgraph.rewrites.engine import Phase, rewrite
+
+
+@rewrite(Softmax, LogSoftmax, phase=Phase.EXPAND)
+def expand_softmax(node: Variable) -> Variable | None:
+    """Subtracting the maximum keeps exp from overflowing."""
+    assert isinstance(node.op, Softmax | LogSoftmax)
+    (x,), axes = node.inputs, node.op.axes
+    shifted = x - insert_axes(Max(axes, allow_empty=True)(x), axes)
+    weights = Exp(shifted)
+    return (
+        weights * (1 / total(weights, axes))
+        if isinstance(node.op, Softmax)
+        else shifted - Log(total(weights, axes))
+    )
+
+
+@rewrite(LogSumExp, phase=Phase.EXPAND)
+def expand_logsumexp(node: Variable) -> Variable | None:
+    """As above, but an infinite maximum must not be subtracted from itself."""
+    assert isinstance(node.op, LogSumExp)
+    (x,), axes = node.inputs, node.op.axes
+    peak = Max(axes, allow_empty=True)(x)
+    peak = Switch(Abs(peak) < float("inf"), peak, 0)
+    return peak + Log(Sum(axes)(Exp(x - insert_axes(peak, axes))))

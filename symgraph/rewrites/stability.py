@@ -1,0 +1,104 @@
+"""Rules that turn an overflow or a cancellation into the right finite number."""
+
+from symgraph.graph.variable import FLOATS, Variable
+from symgraph.ops import scalar as ops
+from symgraph.ops.indexing import Gather, Slice, Subtensor
+from symgraph.ops.reductions import Sum
+from symgraph.ops.softmax import LogSoftmax, LogSumExp, Softmax
+from symgraph.ops.views import DimShuffle, Reshape
+from symgraph.rewrites.engine import Phase, apply_rules, rewrite
+from symgraph.rewrites.patterns import negated, number, other_than
+
+STABILIZE = Phase.STABILIZE
+_VIEWS = (DimShuffle, Reshape, Slice, Gather, Subtensor)
+
+
+def _logit(p: Variable) -> Variable | None:
+    """x, if `p` is sigmoid(x) or 1 / (1 + exp(-x))."""
+    match p:
+        case Variable(op=ops.Sigmoid, inputs=[x]):
+            return x
+        case Variable(op=ops.Div, inputs=[one, Variable(op=ops.Add) as denominator]) if number(one) == 1:
+            decay = other_than(1, denominator)
+            return negated(decay.inputs[0]) if decay is not None and decay.op is ops.Exp else None
+    return None
+
+
+@rewrite(ops.Div, phase=STABILIZE)
+def spelled_out_sigmoid(node: Variable) -> Variable | None:
+    """1 / (1 + exp(-x)) = sigmoid(x), whose gradient is not inf / inf."""
+    x = _logit(node)
+    return None if x is None else ops.Sigmoid(x)
+
+
+@rewrite(ops.Log, phase=STABILIZE)
+def log_of_sigmoid(node: Variable) -> Variable | None:
+    """log(sigmoid(x)) = -softplus(-x), which stays finite for very negative x."""
+    x = _logit(node.inputs[0])
+    return None if x is None else -ops.Softplus(negated(x))
+
+
+@rewrite(ops.Log, phase=STABILIZE)
+def log_of_softmax(node: Variable) -> Variable | None:
+    """log(softmax(x)) = log_softmax(x)."""
+    match node.inputs:
+        case [Variable(op=Softmax(axes=axes), inputs=[x])]:
+            return LogSoftmax(axes)(x)
+    return None
+
+
+@rewrite(ops.Log, phase=STABILIZE)
+def log_of_sum_of_exp(node: Variable) -> Variable | None:
+    """log(sum(exp(x))) = logsumexp(x)."""
+    match node.inputs:
+        case [Variable(op=Sum(axes=axes), inputs=[Variable(op=ops.Exp, inputs=[x])])]:
+            return LogSumExp(axes)(x)
+    return None
+
+
+@rewrite(ops.Log, phase=STABILIZE)
+def log_near_one(node: Variable) -> Variable | None:
+    """log(1 + x) = log1p(x), and log(1 - x) = log1p(-x)."""
+    match node.inputs:
+        case [Variable(op=ops.Add) as total] if (x := other_than(1, total)) is not None:
+            return ops.Log1p(x)
+        case [Variable(op=ops.Sub, inputs=[one, x])] if number(one) == 1:
+            return ops.Log1p(negated(x))
+    return None
+
+
+@rewrite(ops.Log1p, phase=STABILIZE)
+def log1p_of_exp(node: Variable) -> Variable | None:
+    """log1p(exp(x)) = softplus(x), log1p(-exp(x)) = log1mexp(x), and log1p(-sigmoid(x)) = -softplus(x)."""
+    match node.inputs:
+        case [Variable(op=ops.Exp, inputs=[x])]:
+            return ops.Softplus(x)
+        case [Variable(op=ops.Neg, inputs=[Variable(op=ops.Exp, inputs=[x])])]:
+            return ops.Log1mexp(x)
+        case [Variable(op=ops.Neg, inputs=[p])] if (logit := _logit(p)) is not None:
+            return -ops.Softplus(logit)
+    return None
+
+
+@rewrite(ops.Sub, phase=STABILIZE)
+def exp_minus_one(node: Variable) -> Variable | None:
+    """exp(x) - 1 = expm1(x)."""
+    x, one = node.inputs
+    return ops.Expm1(x.inputs[0]) if x.op is ops.Exp and number(one) == 1 else None
+
+
+@rewrite(ops.Log, ops.Log1p, phase=STABILIZE)
+def log_through_views(node: Variable) -> Variable | None:
+    """log(view(p)) = view(log(p)) where that is then stable: `log(softmax(x)[rows, labels])`, say."""
+    views, inner = [], node.inputs[0]
+    negates = node.op is ops.Log1p and inner.op is ops.Neg
+    inner = inner.inputs[0] if negates else inner
+    while isinstance(inner.op, _VIEWS) and inner.dtype in FLOATS:
+        views.append(inner)
+        inner = inner.inputs[0]
+    assert node.op is not None
+    result = apply_rules(node.op(-inner if negates else inner), [STABILIZE]) if views else None
+    for view in reversed(views) if result is not None else ():
+        assert result is not None
+        result = view.with_inputs([result, *view.inputs[1:]])
+    return result

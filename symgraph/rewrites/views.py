@@ -1,0 +1,46 @@
+"""Rules that shorten chains of views."""
+
+from symgraph.graph.variable import Variable, constant
+from symgraph.ops.indexing import Subtensor
+from symgraph.ops.reductions import Sum
+from symgraph.ops.views import DimShuffle, Reshape, Shape, shuffle
+from symgraph.rewrites.engine import rewrite
+
+
+@rewrite(Subtensor)
+def drop_marker(node: Variable) -> Variable | None:
+    """The marker only matters while the graph is built."""
+    return node.inputs[0]
+
+
+@rewrite(Shape)
+def static_length(node: Variable) -> Variable | None:
+    """A length that the type knows is a constant."""
+    assert isinstance(node.op, Shape)
+    length = node.inputs[0].type.shape[node.op.axis]
+    return None if length is None else constant(length)
+
+
+@rewrite(DimShuffle)
+def shuffle_of_shuffle(node: Variable) -> Variable | None:
+    """Two shuffles are one."""
+    match node:
+        case Variable(op=DimShuffle(order=outer), inputs=[Variable(op=DimShuffle(order=inner), inputs=[x])]):
+            return shuffle(x, [inner[axis] if isinstance(axis, int) else axis for axis in outer])
+    return None
+
+
+@rewrite(Reshape)
+def reshape_of_reshape(node: Variable) -> Variable | None:
+    """Only the last of two reshapes matters."""
+    x, *sizes = node.inputs
+    return Reshape()(x.inputs[0], *sizes) if isinstance(x.op, Reshape) else None
+
+
+@rewrite(Sum)
+def total_of_reshape(node: Variable) -> Variable | None:
+    """sum(reshape(x)) = sum(x), which spares storing x."""
+    (x,) = node.inputs
+    if node.ndim == 0 and isinstance(x.op, Reshape):
+        return Sum(tuple(range(x.inputs[0].ndim)))(x.inputs[0])
+    return None

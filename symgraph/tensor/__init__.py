@@ -1,0 +1,40 @@
+"""The tensor language, by convention `T`. Each module's `__all__` lists its part of it."""
+
+from symgraph.autodiff.reverse import grad
+from symgraph.graph.variable import TensorType, constant
+from symgraph.graph.variable import Variable as TensorVariable
+from symgraph.tensor import (
+    aliases,
+    constructors,
+    creation,
+    elementwise,
+    indexing,
+    methods,
+    names,
+    nnet,
+    products,
+    reductions,
+    shaping,
+)
+from symgraph.tensor.aliases import *
+from symgraph.tensor.constructors import *
+from symgraph.tensor.creation import *
+from symgraph.tensor.elementwise import *
+from symgraph.tensor.indexing import *
+from symgraph.tensor.names import *
+from symgraph.tensor.products import *
+from symgraph.tensor.reductions import *
+from symgraph.tensor.shaping import *
+
+__all__ = ["TensorType", "TensorVariable", "constant", "grad", "nnet"]
+__all__ += aliases.__all__
+__all__ += constructors.__all__
+__all__ += creation.__all__
+__all__ += elementwise.__all__
+__all__ += indexing.__all__
+__all__ += names.__all__
+__all__ += products.__all__
+__all__ += reductions.__all__
+__all__ += shaping.__all__
+
+methods.attach()

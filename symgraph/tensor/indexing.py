@@ -1,0 +1,138 @@
+"""`x[key]` by NumPy's rules, and its inverses `set_subtensor` and `inc_subtensor`."""
+
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.variable import FLOATS, INTEGERS, Constant, Variable, constant, rejection
+from symgraph.ops.base import as_size, as_variable, convert, normal_axis
+from symgraph.ops.indexing import Gather, Scatter, Slice, Subtensor
+from symgraph.ops.scalar import Switch
+from symgraph.ops.views import Broadcast, DimShuffle, Vector, filled_like, insert_axes, shuffle, sizes_of
+from symgraph.tensor.shaping import flatten
+
+__all__ = [
+    "inc_subtensor", "set_subtensor", "take",
+]  # fmt: skip
+
+
+def getitem(x: Variable, key: Any) -> Variable:
+    if isinstance(x.op, Vector) and (item := _item_of_vector(x, key)) is not None:
+        return item
+    items = _items(x, key if isinstance(key, tuple) else (key,))
+    kept = [item for item in items if item is not Ellipsis]
+    result = insert_axes(x, [axis for axis, item in enumerate(kept) if item is None])
+    for axis, item in enumerate(kept):
+        if isinstance(item, slice) and not (item.start is item.stop is item.step is None):
+            bounds = (0 if item.start is None else item.start, 0 if item.stop is None else item.stop)
+            step = as_size(1 if item.step is None else item.step)
+            result = Slice(axis, item.start is None, item.stop is None)(result, *map(as_size, bounds), step)
+    indexed = [axis for axis, item in enumerate(kept) if isinstance(item, Variable)]
+    if indexed:
+        places = [place for place, item in enumerate(items) if isinstance(item, Variable)]
+        first = indexed[0]
+        if places[-1] - places[0] >= len(places):  # indices that are apart put their axes first
+            result, first = shuffle(result, indexed + [a for a in range(result.ndim) if a not in indexed]), 0
+        result = Gather(first)(result, *(kept[axis] for axis in indexed))
+    depth, node = 0, result
+    while node is not x:
+        depth, node = depth + 1, node.inputs[0]
+    return Subtensor(depth)(result)
+
+
+def _item_of_vector(x: Variable, key: Any) -> Variable | None:
+    """`x.shape[0]` must stay a size."""
+    if isinstance(key, slice) and all(
+        isinstance(part, int | None) for part in (key.start, key.stop, key.step)
+    ):
+        return Vector()(*x.inputs[key]) if x.inputs[key] or x.dtype == "int64" else None
+    is_position = isinstance(key, int | np.integer) and not isinstance(key, bool)
+    return x.inputs[key] if is_position and -len(x.inputs) <= key < len(x.inputs) else None
+
+
+def _items(x: Variable, key: tuple[Any, ...]) -> list[Any]:
+    """The key with an item for every axis: None, a slice or int64 indices. An Ellipsis stays as a separator."""
+    items = [
+        item if item is None or item is Ellipsis or isinstance(item, slice) else _index(x, item)
+        for item in key
+    ]
+    if sum(item is Ellipsis for item in items) > 1:
+        raise rejection("an index of {0} can have only one ellipsis", x, kind=IndexError)
+    if not any(item is Ellipsis for item in items):
+        items.append(Ellipsis)
+    widths = [0 if i is None or i is Ellipsis else i.ndim if _is_mask(i) else 1 for i in items]
+    if sum(widths) > x.ndim:
+        raise rejection(f"{sum(widths)} indices are too many for {{0}}", x, kind=IndexError)
+    result, axis = [], 0
+    for item, width in zip(items, widths, strict=True):
+        if item is Ellipsis:
+            width = x.ndim - sum(widths)
+            result += [item, *[slice(None)] * width]
+        elif _is_mask(item):
+            result += item.nonzero_within(sizes_of(x)[axis : axis + width])
+        else:
+            result.append(item)
+        axis += width
+    return result
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Variable) and item.dtype == "bool"
+
+
+def _index(x: Variable, item: Any) -> Variable:
+    if isinstance(item, str):
+        raise rejection("cannot index {0} with a string", x, kind=IndexError)
+    index = constant([], dtype="int64") if isinstance(item, list | tuple) and not item else as_variable(item)
+    if index.dtype in FLOATS or (index.dtype == "bool" and index.ndim == 0):
+        raise rejection(
+            f"cannot index {{0}} with {index.dtype} values: use integers or a mask", x, kind=IndexError
+        )
+    if isinstance(index, Constant) and index.dtype in INTEGERS:
+        return constant(index.data, dtype="int64")
+    return index if index.dtype == "bool" else convert(index, "int64")
+
+
+def take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> Variable:
+    x = flatten(a) if axis is None else as_variable(a)
+    axis, index = normal_axis(axis or 0, x), convert(_index(x, indices), "int64")
+    if mode not in ("raise", "clip", "wrap"):
+        raise ValueError(f'mode must be "raise", "clip" or "wrap", not {mode!r}')
+    length = sizes_of(x)[axis]
+    index = index.clip(0, length - 1) if mode == "clip" else index % length if mode == "wrap" else index
+    return x[(slice(None),) * axis + (index,)]
+
+
+def set_subtensor(x: Variable, y: Any) -> Variable:
+    """For `x = z[key]`, a copy of `z` in which that part is `y`."""
+    return _written(x, y, overwrite=True)
+
+
+def inc_subtensor(x: Variable, y: Any, *, set_instead_of_inc: bool = False) -> Variable:
+    """For `x = z[key]`, a copy of `z` with `y` added to that part, once for each time that it is indexed."""
+    return _written(x, y, set_instead_of_inc)
+
+
+def _written(part: Variable, values: Any, overwrite: bool) -> Variable:
+    if not (isinstance(part, Variable) and isinstance(part.op, Subtensor)):
+        raise TypeError(f"the first argument must be an indexed tensor such as x[1:3], not {part!r:.60}")
+    y = as_variable(values)
+    if y.dtype in FLOATS and part.dtype not in FLOATS:
+        raise rejection("cannot write {1} into {0} without a cast", part, y, kind=TypeError)
+    y, node, depth = convert(y, part.dtype), part.inputs[0], part.op.depth
+    if isinstance(node.op, Gather):
+        new = Scatter(node.op.axis, overwrite)(node.inputs[0], y, *node.inputs[1:])
+        node, depth = node.inputs[0], depth - 1
+    else:
+        y = Broadcast()(y, *sizes_of(node))
+        new = y if overwrite else node + y
+    # `new` replaces `node`. Carry that up through the views to the tensor that was indexed.
+    for _ in range(depth):
+        whole = node.inputs[0]
+        if isinstance(node.op, DimShuffle):
+            new = node.op.inverse(whole.ndim)(new)
+        else:
+            assert isinstance(node.op, Slice)
+            new = Switch(node.op.pad(filled_like(True, node, "bool"), node), node.op.pad(new, node), whole)
+        node = whole
+    return new

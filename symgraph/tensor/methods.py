@@ -1,0 +1,97 @@
+"""Giving variables their operators and methods."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from symgraph.compile.function import function
+from symgraph.configuration import config
+from symgraph.graph.operators import METHODS
+from symgraph.graph.variable import Variable
+from symgraph.ops import scalar, views
+from symgraph.tensor import creation, elementwise, indexing, products, reductions, shaping
+
+
+def _evaluate(x: Variable, inputs_to_values: Mapping[Variable, Any] | None = None) -> Any:
+    """The value of this variable, given those of the inputs that it depends on."""
+    given = inputs_to_values or {}
+    compiled, key = x.__dict__.setdefault("_compiled", {}), (config.mode, *given)
+    if key not in compiled:
+        compiled[key] = function(list(given), x, on_unused_input="ignore")
+    return compiled[key](*given.values())
+
+
+def _reshape(x: Variable, *shape: Any, ndim: int | None = None) -> Variable:
+    return shaping.reshape(x, shape[0] if len(shape) == 1 else shape, ndim)
+
+
+def _transpose(x: Variable, *axes: Any) -> Variable:
+    return shaping.transpose(x, axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None)
+
+
+def _copy(x: Variable, name: str | None = None) -> Variable:
+    """A distinct variable with the same value."""
+    result = views.Identity()(x)
+    result.name = name
+    return result
+
+
+def _forward(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: op(*operands)
+
+
+def _reflected(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, y: op(y, x)
+
+
+_BINARY: dict[str, Callable[..., Any]] = {
+    "add": scalar.Add,
+    "sub": scalar.Sub,
+    "mul": scalar.Mul,
+    "truediv": scalar.Div,
+    "floordiv": scalar.FloorDiv,
+    "mod": scalar.Mod,
+    "divmod": lambda x, y: (scalar.FloorDiv(x, y), scalar.Mod(x, y)),
+    "pow": scalar.Pow,
+    "matmul": products.matmul,
+    "and": scalar.And,
+    "or": scalar.Or,
+    "xor": scalar.Xor,
+    "lshift": scalar.LeftShift,
+    "rshift": scalar.RightShift,
+}
+_UNARY = {"neg": scalar.Neg, "abs": scalar.Abs, "invert": scalar.Invert}
+_ELEMENTWISE_METHODS = "exp exp2 expm1 log log2 log10 log1p sqrt tanh sin cos tan sinh cosh floor ceil trunc"
+_FUNCTIONS_AS_METHODS = {
+    reductions: "sum mean var std max min argmax argmin any all",
+    shaping: "flatten dimshuffle swapaxes squeeze",
+    elementwise: "clip round",
+    creation: "zeros_like ones_like",
+    products: "dot",
+    indexing: "take",
+}
+
+
+def attach() -> None:
+    for name, op in _BINARY.items():
+        METHODS[f"__{name}__"], METHODS[f"__r{name}__"] = _forward(op), _reflected(op)
+    METHODS.update({f"__{name}__": _forward(op) for name, op in _UNARY.items()})
+    METHODS.update({f"__{name}__": getattr(elementwise, name) for name in ("lt", "le", "gt", "ge")})
+    METHODS.update(__pos__=lambda x: x, __getitem__=indexing.getitem, stack=shaping.stack)
+    attributes: dict[str, Any] = {
+        "T": property(shaping.transpose),
+        "shape": property(shaping.shape),
+        "size": property(shaping.size),
+        "astype": elementwise.cast,
+        "ravel": lambda x: shaping.flatten(x),
+        "reshape": _reshape,
+        "transpose": _transpose,
+        "copy": _copy,
+        "eval": _evaluate,
+    }
+    attributes |= {
+        name: _forward(getattr(scalar, name.capitalize())) for name in _ELEMENTWISE_METHODS.split()
+    }
+    for module, names in _FUNCTIONS_AS_METHODS.items():
+        attributes |= {name: getattr(module, name) for name in names.split()}
+    for name, value in attributes.items():
+        setattr(Variable, name, value)

@@ -1,0 +1,47 @@
+"""Activation functions."""
+
+from typing import Any
+
+from symgraph.graph.variable import Variable
+from symgraph.ops import scalar
+from symgraph.ops.base import as_variable, normal_axes
+from symgraph.ops.softmax import LogSoftmax, Softmax
+from symgraph.tensor.elementwise import as_float, clip
+
+sigmoid, softplus = scalar.Sigmoid, scalar.Softplus
+
+
+def softmax(c: Any, axis: Any = -1) -> Variable:
+    x = as_float(c)
+    return Softmax(normal_axes(axis, x))(x)
+
+
+def log_softmax(c: Any, axis: Any = -1) -> Variable:
+    x = as_float(c)
+    return LogSoftmax(normal_axes(axis, x))(x)
+
+
+def relu(x: Any, alpha: Any = 0) -> Variable:
+    """`x` where it is positive, else `alpha * x`. The slope at 0 is `alpha`."""
+    x = as_variable(x)
+    if isinstance(alpha, int | float) and alpha == 0:
+        return scalar.Maximum(0, x)
+    return scalar.Switch(x > 0, x, alpha * x)
+
+
+def elu(x: Any, alpha: Any = 1) -> Variable:
+    x = as_float(x)
+    return scalar.Switch(x > 0, x, alpha * scalar.Expm1(x))
+
+
+def selu(x: Any) -> Variable:
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def hard_sigmoid(x: Any) -> Variable:
+    return clip(0.2 * as_float(x) + 0.5, 0, 1)
+
+
+def softsign(x: Any) -> Variable:
+    x = as_float(x)
+    return x / (1 + abs(x))

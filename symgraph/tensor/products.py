@@ -1,0 +1,87 @@
+"""Matrix and tensor products, all built on Dot."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from symgraph.graph.variable import Variable, rejection
+from symgraph.ops.base import as_variable, normal_axis, promoted
+from symgraph.ops.reductions import Dot
+from symgraph.ops.views import SpecifyShape, reshape, shuffle, sizes_of
+from symgraph.tensor.shaping import flatten, shape_padleft, squeeze
+
+__all__ = [
+    "batched_dot", "dot", "matmul", "outer", "tensordot",
+]  # fmt: skip
+
+
+def dot(a: Any, b: Any) -> Variable:
+    """`numpy.dot`: the last axis of `a` against the second last of `b`."""
+    x, y = promoted(a, b)
+    if x.ndim == 0 or y.ndim == 0:
+        return x * y
+    return Dot()(x, y) if max(x.ndim, y.ndim) <= 2 else tensordot(x, y, [[-1], [max(y.ndim - 2, 0)]])
+
+
+def matmul(a: Any, b: Any) -> Variable:
+    """`numpy.matmul`: the axes before the last two are a batch, and broadcast."""
+    x, y = promoted(a, b)
+    if x.ndim == 0 or y.ndim == 0:
+        raise rejection("cannot matmul {0} by {1}: use * for a scalar", x, y)
+    if y.ndim <= 2:
+        return dot(x, y)
+    if x.ndim == 1:
+        return squeeze(matmul(x[None], y), -2)
+    rank = max(x.ndim, y.ndim)
+    return Dot()(shape_padleft(x, rank - x.ndim), shape_padleft(y, rank - y.ndim))
+
+
+def outer(x: Any, y: Any) -> Variable:
+    return flatten(x)[:, None] * flatten(y)
+
+
+def contract(
+    x: Variable, y: Variable, summed: Sequence[tuple[int, int]], batch: Sequence[tuple[int, int]] = ()
+) -> Variable:
+    """Sum products over the `summed` pairs of axes. The result has the batch, then the rest of `x`, then of `y`."""
+    free = [
+        [a for a in range(v.ndim) if all(a != pair[n] for pair in (*summed, *batch))]
+        for n, v in enumerate((x, y))
+    ]
+    if len(summed) > 1:  # equal products of lengths are not enough
+        y = SpecifyShape(tuple(b for _, b in summed))(y, *(sizes_of(x)[a] for a, _ in summed))
+
+    def grouped(v: Variable, n: int, *groups: Sequence[int]) -> Variable:
+        groups = (*([pair[n]] for pair in batch), *groups)
+        moved = shuffle(v, [axis for group in groups for axis in group])
+        lengths = [math.prod(sizes_of(v)[axis] for axis in group) for group in groups]
+        return moved if all(len(group) == 1 for group in groups) else reshape(moved, lengths)
+
+    product = Dot()(
+        grouped(x, 0, free[0], [a for a, _ in summed]), grouped(y, 1, [b for _, b in summed], free[1])
+    )
+    rest = [sizes_of(v)[axis] for v, axes in zip((x, y), free, strict=True) for axis in axes]
+    return (
+        product
+        if all(len(axes) == 1 for axes in free)
+        else reshape(product, [*sizes_of(product)[:-2], *rest])
+    )
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Variable:
+    x, y = promoted(a, b)
+    sides = [range(-axes, 0), range(axes)] if isinstance(axes, int) else axes
+    left, right = ([side] if isinstance(side, int) else list(side) for side in sides)
+    pairs = [(normal_axis(i, x), normal_axis(j, y)) for i, j in zip(left, right, strict=False)]
+    if not len(left) == len(right) == len({i for i, _ in pairs}) == len({j for _, j in pairs}):
+        raise rejection(f"axes={axes} does not pair distinct axes of {{0}} and {{1}}", x, y)
+    return contract(x, y, pairs)
+
+
+def batched_dot(a: Any, b: Any) -> Variable:
+    """`dot(a[k], b[k])` for each k."""
+    x, y = promoted(as_variable(a), as_variable(b))
+    if min(x.ndim, y.ndim) == 0:
+        raise rejection("batched_dot needs a batch axis in {0} and {1}", x, y)
+    summed = [(x.ndim - 1, max(y.ndim - 2, 1))] if min(x.ndim, y.ndim) > 1 else []
+    return contract(x, y, summed, [(0, 0)])

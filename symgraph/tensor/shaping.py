@@ -1,0 +1,147 @@
+"""Measuring, rearranging and joining tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.variable import Variable, constant, rejection
+from symgraph.ops import views
+from symgraph.ops.base import as_size, as_variable, normal_axes, normal_axis, promoted
+from symgraph.ops.views import insert_axes, shuffle, sizes_of
+
+__all__ = [
+    "broadcast_to", "concatenate", "expand_dims", "flatten", "moveaxis", "reshape", "shape",
+    "shape_padleft", "shape_padright", "specify_shape", "split", "squeeze", "stack", "swapaxes",
+    "transpose",
+]  # fmt: skip
+
+
+def shape(x: Any) -> Variable:
+    return views.Vector()(*sizes_of(as_variable(x)))
+
+
+def size(x: Any) -> Variable:
+    return as_size(math.prod(sizes_of(as_variable(x))))
+
+
+def as_sizes(sizes: Any, ndim: int | None = None) -> list[Variable]:
+    """A shape as people write it: a size, a sequence of sizes, or an integer vector."""
+    if isinstance(sizes, Variable) and sizes.ndim == 1:
+        if ndim is None and sizes.type.shape[0] is None:
+            raise rejection("the length of the shape {0} is not known; pass its items, or ndim", sizes)
+        sizes = list(sizes) if ndim is None else [sizes[axis] for axis in range(ndim)]
+    is_sequence = isinstance(sizes, list | tuple) or (isinstance(sizes, np.ndarray) and sizes.ndim == 1)
+    return [as_size(item) for item in (sizes if is_sequence else [sizes])]
+
+
+def reshape(x: Any, newshape: Any, ndim: int | None = None) -> Variable:
+    return views.reshape(as_variable(x), as_sizes(newshape, ndim))
+
+
+def flatten(x: Any, ndim: int = 1) -> Variable:
+    """`x` with its last axes merged, so that `ndim` are left."""
+    x = as_variable(x)
+    if not 1 <= ndim <= max(x.ndim, 1):
+        raise rejection(f"cannot flatten {{0}} to {ndim} axes", x)
+    sizes = sizes_of(x)
+    return x if ndim == x.ndim else views.reshape(x, [*sizes[: ndim - 1], math.prod(sizes[ndim - 1 :])])
+
+
+def dimshuffle(x: Any, *pattern: Any) -> Variable:
+    """Reorder the axes: "x" inserts a unit axis, and an axis of length 1 may be left out."""
+    x = as_variable(x)
+    if len(pattern) == 1 and isinstance(pattern[0], list | tuple | range):
+        pattern = tuple(pattern[0])
+    order = ["x" if isinstance(axis, str) and axis == "x" else normal_axis(axis, x) for axis in pattern]
+    normal_axes([axis for axis in order if axis != "x"], x)
+    return shuffle(x, order)
+
+
+def transpose(x: Any, axes: Sequence[int] | None = None) -> Variable:
+    x = as_variable(x)
+    if axes is not None and len(axes) != x.ndim:
+        raise rejection(f"axes={tuple(axes)} is not an order of the axes of {{0}}", x)
+    return dimshuffle(x, range(x.ndim)[::-1] if axes is None else list(axes))
+
+
+def swapaxes(x: Any, axis1: int, axis2: int) -> Variable:
+    x = as_variable(x)
+    order, a, b = list(range(x.ndim)), normal_axis(axis1, x), normal_axis(axis2, x)
+    order[a], order[b] = b, a
+    return shuffle(x, order)
+
+
+def moveaxis(x: Any, source: int, destination: int) -> Variable:
+    x = as_variable(x)
+    order = list(range(x.ndim))
+    order.insert(normal_axis(destination, x), order.pop(normal_axis(source, x)))
+    return shuffle(x, order)
+
+
+def expand_dims(x: Any, axis: int | Sequence[int]) -> Variable:
+    x = as_variable(x)
+    axes = list(axis) if isinstance(axis, list | tuple | range) else [axis]
+    return insert_axes(x, [normal_axis(a, x, x.ndim + len(axes)) for a in axes])
+
+
+def shape_padleft(x: Any, n_ones: int = 1) -> Variable:
+    return expand_dims(x, range(n_ones))
+
+
+def shape_padright(x: Any, n_ones: int = 1) -> Variable:
+    return expand_dims(x, range(-n_ones, 0))
+
+
+def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Variable:
+    """Drop these unit axes; by default, those that the type of `x` says have length 1."""
+    x = as_variable(x)
+    dropped = [a for a in range(x.ndim) if x.type.shape[a] == 1] if axis is None else normal_axes(axis, x)
+    return shuffle(x, [a for a in range(x.ndim) if a not in dropped])
+
+
+def broadcast_to(x: Any, shape: Any) -> Variable:
+    return views.Broadcast()(as_variable(x), *as_sizes(shape))
+
+
+def specify_shape(x: Any, shape: Any) -> Variable:
+    """`x`, which must have this shape. None allows any length."""
+    x, sizes = as_variable(x), list(shape)
+    if len(sizes) != x.ndim:
+        raise rejection(f"{{0}} does not have {len(sizes)} axes", x)
+    axes = tuple(axis for axis in range(x.ndim) if sizes[axis] is not None)
+    return views.SpecifyShape(axes)(x, *(as_size(sizes[axis]) for axis in axes))
+
+
+def concatenate(tensor_list: Sequence[Any], axis: int = 0) -> Variable:
+    if not isinstance(tensor_list, list | tuple) or not tensor_list:
+        raise TypeError("concatenate takes a list of one or more tensors")
+    parts = promoted(*tensor_list)
+    axis = normal_axis(axis, parts[0])
+    if all(isinstance(x.op, views.Vector) for x in parts):
+        return views.Vector()(*(item for x in parts for item in x.inputs))
+    return views.Concatenate(axis)(*parts) if len(parts) > 1 else parts[0]
+
+
+def stack(tensors: Sequence[Any], axis: int = 0) -> Variable:
+    if not isinstance(tensors, list | tuple) or not tensors:
+        raise TypeError("stack takes a list of one or more tensors")
+    parts = promoted(*tensors)
+    if axis in (0, -1) and all(x.ndim == 0 for x in parts):
+        return views.Vector()(*parts)
+    return concatenate([expand_dims(x, axis) for x in parts], axis)
+
+
+def split(x: Any, splits_size: Any, n_splits: int | None = None, axis: int = 0) -> list[Variable]:
+    """Cut `x` into parts of these lengths, which must add up to its own."""
+    x = as_variable(x)
+    axis, lengths = normal_axis(axis, x), as_sizes(splits_size, n_splits)
+    if n_splits not in (None, len(lengths)):
+        raise ValueError(f"splits_size has {len(lengths)} items, but n_splits is {n_splits}")
+    edges: list[Variable] = [constant(0)]
+    for length in lengths:
+        edges.append(edges[-1] + length)
+    whole = views.SpecifyShape((axis,))(x, edges[-1])
+    parts = [whole[(slice(None),) * axis + (slice(a, b),)] for a, b in zip(edges, edges[1:], strict=False)]
+    return [views.SpecifyShape((axis,))(part, length) for part, length in zip(parts, lengths, strict=True)]
