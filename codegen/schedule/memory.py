@@ -23,14 +23,16 @@ class Home(Enum):
 
 @dataclass(frozen=True)
 class View:
-    """A C-ordered array inside a buffer."""
+    """An array inside a buffer. `order` lists its axes from the slowest to the fastest; empty means C order."""
 
     buffer: Buffer
     shape: tuple[Size, ...]
     start: Size = 0
+    order: tuple[int, ...] = ()
 
     def offset(self, at: Sequence[Size]) -> Size:
-        return flatten(at, self.shape) + self.start
+        axes = self.order or range(len(at))
+        return flatten([at[axis] for axis in axes], [self.shape[axis] for axis in axes]) + self.start
 
 
 def whole(stage: Stage) -> View:

@@ -67,7 +67,7 @@ class _Scheduler:
             body += [
                 Fail(views[check].buffer, n) for n, check in enumerate(program.checks) if check in places
             ]
-            self.work += builder.work
+            self.work += sum(task.work for task in group.tasks)
             for stage, home in places.items():
                 if stage in self.reasons:
                     self.reasons[stage] += f"; {name} has it {home.value}"

@@ -63,18 +63,24 @@ class Arrangement:
         return [loop for loop in outer if loop.counter not in free_in(sink.offset)]
 
 
-def arrange(ranges: Sequence[Range], sinks: Sequence[Sink], target: Target) -> Arrangement:
+def arrange(ranges: Sequence[Range], sinks: Sequence[Sink], target: Target, keep_order: bool = False) -> Arrangement:
     single = {loop.counter: loop.start for loop in ranges if loop.trips == 1}
     loops, sinks = _merged([loop for loop in ranges if loop.trips != 1], _substituted(sinks, single))
     exprs = _expressions(sinks)
     data = [ITEMSIZE[x.dtype] for x in exprs if x.free and (x.op == "read" or x.is_float)]
     floats = [ITEMSIZE[x.dtype] for x in exprs if x.free and x.is_float]
     lanes = target.vector_bytes // max(floats or [4, *data])
-    vector = min([None, *reversed(loops)], key=lambda loop: _cost(loops, loop, lanes, exprs, sinks))
+
+    def stays(loop: Range) -> bool:
+        """Whether it can be the vector axis where it is: every sink reduces the loops inside it."""
+        inside = loops[loops.index(loop) + 1 :]
+        return all(s.combine and x.counter not in free_in(s.offset) for x in inside for s in sinks)
+
+    candidates = [loop for loop in reversed(loops) if not keep_order or stays(loop)]
+    vector = min([None, *candidates], key=lambda loop: _cost(loops, loop, lanes, exprs, sinks))
     if vector is None:
         return Arrangement(tuple(loops), tuple(sinks), None, 1)
-    inside = loops[loops.index(vector) + 1 :]
-    if not all(s.combine and loop.counter not in free_in(s.offset) for loop in inside for s in sinks):
+    if not stays(vector):
         loops = [*(loop for loop in loops if loop is not vector), vector]
     trips = estimate(vector.trips)
     if trips >= 16 * lanes and len(sinks) <= 8 and sum(map(price, exprs)) <= 5 * target.registers:
@@ -166,6 +172,15 @@ def statements(nest: Arrangement) -> Statement:
             inner = Loop(first, loop.start, loop.stop, (*span_start, inner, *span_end), step)
         body = [*before[depth], inner, *after[depth]]
     return Scope(tuple(body))
+
+
+def simple_nest(ranges: Sequence[Range], sinks: Sequence[Sink], target: Target) -> Statement:
+    """A nest whose reductions, if any, are in its innermost loops."""
+    return statements(arrange(ranges, sinks, target, keep_order=True))
+
+
+def is_safe(additions: Size) -> bool:
+    return isinstance(additions, int) and additions <= SAFE_ADDITIONS
 
 
 def _span(nest: Arrangement) -> tuple[int, int]:

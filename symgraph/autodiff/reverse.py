@@ -96,7 +96,7 @@ def backpropagate(
     def inputs_of(node: Variable) -> Sequence[Variable]:
         if node.dtype not in FLOATS:
             return ()
-        form = apply_rules(node, [Phase.STABILIZE])
+        form = apply_rules(node, [Phase.STABILIZE, Phase.DIFFERENTIATE])
         if form is None or not visible.isdisjoint(_bypassed(node, form)):
             return node.inputs
         stable_forms[node] = form

@@ -19,6 +19,7 @@ _MAX_REWRITES_OF_A_NODE = 32
 class Phase(Enum):
     SIMPLIFY = auto()
     STABILIZE = auto()  # `grad` applies these too, so that gradients are as stable as values
+    DIFFERENTIATE = auto()  # forms that only `grad` uses: their derivatives are equal, their values need not be
     EXPAND = auto()
 
 

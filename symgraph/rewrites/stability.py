@@ -102,3 +102,12 @@ def log_through_views(node: Variable) -> Variable | None:
         assert result is not None
         result = view.with_inputs([result, *view.inputs[1:]])
     return result
+
+
+@rewrite(ops.Log, phase=Phase.DIFFERENTIATE)
+def log_of_quotient(node: Variable) -> Variable | None:
+    """log(x / y) has the gradient of log(x) - log(y), which neither needs the quotient nor underflows with it."""
+    match node.inputs:
+        case [Variable(op=ops.Div, inputs=[x, y])]:
+            return ops.Log(x) - ops.Log(y)
+    return None
