@@ -26,6 +26,7 @@ class ValueEmitter:
         self.known: dict[Any, Value] = {}
         self.levels = [_Level()]
         self.bound_at: dict[Atom, int] = {}
+        self.defined_at: dict[str, int] = {}  # the level of each hoisted value
         self.nest_level = 0  # hoisting further than the nest would hold registers across its neighbours
         self.registers: dict[Register, Value] = {}
         self.vector: Index | None = None
@@ -59,6 +60,8 @@ class ValueEmitter:
         value = emit()
         if level < len(self.levels) - 1:
             self.b.lines = outer
+        if not value.is_constant:
+            self.defined_at[value.ref] = level
         return self._remember(key, value, level)
 
     def _level_of(self, size: Size) -> int:
@@ -74,9 +77,9 @@ class ValueEmitter:
             return constant(size)
         if size in self.known:
             return self.known[size]
-        level = self._level_of(size)
         operands = self._operands(size, self.size)
-        level = max([level, *(self.nest_level for x in operands if not isinstance(size, Call))])
+        floor = 0 if isinstance(size, Atom) else self.nest_level
+        level = max(floor, self._level_of(size), *(self.defined_at.get(x.ref, 0) for x in operands))
         return self._hoisted(size, level, lambda: self._combine(size, operands))
 
     def _operands(self, size: Poly, evaluate: Callable[[Size], Value]) -> list[Value]:

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+import symgraph as sg
+from codegen import target
+
+
+@pytest.fixture(params=["llvm", "numpy"])
+def mode(request):
+    with sg.config.change_flags(mode=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["host", "avx2", "sse2"])
+def instruction_set(request, monkeypatch):
+    """Generate code for a narrower processor than this one, which can still run it."""
+    host = target.host()
+    narrower = {"avx2": ("haswell", "+avx2,+fma"), "sse2": ("x86-64", "+sse2")}.get(request.param)
+    if narrower:
+        if not (host.is_x86 and host.has(request.param)):
+            pytest.skip(f"this machine cannot run {request.param}")
+        monkeypatch.setattr(target, "host", lambda: target.Target(host.triple, *narrower))
