@@ -71,4 +71,6 @@ def derivative_checker(build, *arrays, mode=None, symbolic=True):
 
 
 def op_names(f):
-    return [line.split(" = ")[1].split("(")[0].split("{")[0] for line in sg.dprint(f, "str").splitlines()[:-1]]
+    return [
+        line.split(" = ")[1].split("(")[0].split("{")[0] for line in sg.dprint(f, "str").splitlines()[:-1]
+    ]

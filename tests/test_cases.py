@@ -73,7 +73,12 @@ def test_cross_entropy_is_stable():
 def test_broadcasting_found_at_the_call(mode):
     x, y = T.dvectors("xy")
     f = sg.function([x, y], T.grad((x * y).sum(), x))
-    for a, b, expected in [([2], [1, 2, 3], [6]), ([1, 1], [4, 5], [4, 5]), ([1, 1], [4], [4, 4]), ([1], [], [0])]:
+    for a, b, expected in [
+        ([2], [1, 2, 3], [6]),
+        ([1, 1], [4, 5], [4, 5]),
+        ([1, 1], [4], [4, 4]),
+        ([1], [], [0]),
+    ]:
         assert f(a, b).tolist() == expected
 
 
@@ -82,7 +87,10 @@ def test_repeated_indices(mode):
 
 
 def test_negative_steps(mode):
-    assert [r.tolist() for r in run(lambda x: [x[0:-4:-1], x[:-4:-1]], [10.0, 20, 30])] == [[10], [30, 20, 10]]
+    assert [r.tolist() for r in run(lambda x: [x[0:-4:-1], x[:-4:-1]], [10.0, 20, 30])] == [
+        [10],
+        [30, 20, 10],
+    ]
 
 
 def test_empty_contraction(mode):

@@ -17,7 +17,9 @@ class Generator:
 
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.sizes = {name: int(self.rng.choice(choices)) for name, choices in zip("abcn", SIZES, strict=True)}
+        self.sizes = {
+            name: int(self.rng.choice(choices)) for name, choices in zip("abcn", SIZES, strict=True)
+        }
         self.dtype = self.pick(["float64", "float64", "float32"])
         self.leaves, self.values = {}, []
         for axes in ["nb", "n", "nc"]:
@@ -62,13 +64,19 @@ class Generator:
         if not axes:
             return x, axes
         axis = int(self.rng.integers(len(axes)))
-        return self.pick([T.nnet.softmax(x, axis), x - x.max(axis, keepdims=True), x - x.mean(axis, keepdims=True)]), axes
+        return self.pick(
+            [T.nnet.softmax(x, axis), x - x.max(axis, keepdims=True), x - x.mean(axis, keepdims=True)]
+        ), axes
 
     def multiply(self, x, axes):
         if len(axes) not in (1, 2):
             return self.reduce(x, axes)
         columns = self.pick(["a", "b", "c", "n", ""])
-        y = self.matching(axes[-1] + columns) if self.rng.random() < 0.5 else self.matching(columns + axes[-1]).T
+        y = (
+            self.matching(axes[-1] + columns)
+            if self.rng.random() < 0.5
+            else self.matching(columns + axes[-1]).T
+        )
         return x @ y / x.shape[-1], axes[:-1] + columns
 
     def transpose(self, x, axes):
@@ -104,7 +112,9 @@ class Generator:
             source = self.pick(self.values[-2:] if self.rng.random() < 0.7 else self.values)
             self.values.append(self.pick(steps)(*source))
         cost = T.mean(self.values[-1][0] ** 2) + T.mean(T.sin(self.pick(self.values)[0]))
-        gradients = dict(zip(self.leaves, T.grad(cost, list(self.leaves), disconnected_inputs="ignore"), strict=True))
+        gradients = dict(
+            zip(self.leaves, T.grad(cost, list(self.leaves), disconnected_inputs="ignore"), strict=True)
+        )
         shared = [x for x in self.leaves if isinstance(x, sg.SharedVariable)]
         inputs = [x for x in self.leaves if x not in shared]
         outputs = [cost, *(gradients[x] for x in inputs), *[self.pick(self.values)[0]] * self.rng.integers(2)]

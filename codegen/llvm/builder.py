@@ -159,7 +159,8 @@ class Builder:
             self.module.declarations[callee] = (
                 f"declare {result} @{callee}({', '.join(x.type for x in values)})"
             )
-        text = f"call {result} {'@' + callee if isinstance(callee, str) else callee.ref}({', '.join(map(str, values))})"
+        name = f"@{callee}" if isinstance(callee, str) else callee.ref
+        text = f"call {result} {name}({', '.join(map(str, values))})"
         if returns == "void":
             self.do(text)
             return NULL

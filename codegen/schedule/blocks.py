@@ -44,7 +44,9 @@ class Blocks:
             walks_columns = any(len(task.loops) > 1 and task.row is task.loops[-1] for task in tasks)
             block = maximum(_BLOCK_ELEMENTS // maximum(widest, 1), 64 if walks_columns else 1)
             block = 1 << block.bit_length() - 1 if isinstance(block, int) else block
-        return max(1, min(block, self.rows)) if isinstance(block, int) and isinstance(self.rows, int) else block
+        return (
+            max(1, min(block, self.rows)) if isinstance(block, int) and isinstance(self.rows, int) else block
+        )
 
     def _chunk_rows(self, tasks: list[Task]) -> Size:
         partials = [task.stage for task in tasks if task.row_axis is None]
@@ -115,7 +117,10 @@ class Blocks:
             return [*self.chunk_start, Loop(self.first_row, start, stop, tuple(body), self.block)]
         span, length = Symbol("span"), maximum(SAFE_ADDITIONS // self.block, 1) * self.block
         blocks = Loop(self.first_row, span, minimum(span + length, stop), tuple(body), self.block)
-        return [*self.chunk_start, Loop(span, start, stop, (*self.span_start, blocks, *self.span_end), length)]
+        return [
+            *self.chunk_start,
+            Loop(span, start, stop, (*self.span_start, blocks, *self.span_end), length),
+        ]
 
     def combine_partials(self) -> list[Statement]:
         return [

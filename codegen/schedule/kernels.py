@@ -18,7 +18,9 @@ from codegen.target import Target
 
 
 class KernelBuilder:
-    def __init__(self, group: Group, homes: dict[Stage, Home], views: dict[Stage, View], target: Target) -> None:
+    def __init__(
+        self, group: Group, homes: dict[Stage, Home], views: dict[Stage, View], target: Target
+    ) -> None:
         """`views` holds the stages in memory so far, and gains this group's."""
         self.group, self.homes, self.views, self.target = group, homes, views, target
         self.blocks = None if group.rows is None else Blocks(group.tasks, group.rows, target)
@@ -88,7 +90,7 @@ class KernelBuilder:
     def _accumulator(
         self, task: Task, additions: Size, before: list[Statement], after: list[Statement]
     ) -> tuple[Buffer, Size] | None:
-        """The memory for a reduction that one pass combines `additions` times there; None if it needs none."""
+        """The memory for a reduction that a block combines `additions` times there; None if it needs none."""
         assert task.combine is not None
         view = self.views[task.stage]
         if self.blocks and task.row_axis is None:
@@ -98,7 +100,11 @@ class KernelBuilder:
         at = indices(task.stage.shape)
         ranges = [self._range(x, None if task.row_axis is None else at[task.row_axis]) for x in loops_of(at)]
         buffer, offset = view.buffer, view.offset(at)
-        if task.combine == "add" and buffer.dtype == "float32" and not (task.is_product or is_safe(additions)):
+        if (
+            task.combine == "add"
+            and buffer.dtype == "float32"
+            and not (task.is_product or is_safe(additions))
+        ):
             buffer = Buffer(f"{buffer.name}_wide", "float64", buffer.size)
             after.append(simple_nest(ranges, [Sink(view.buffer, offset, read(buffer, offset))], self.target))
         start = Sink(buffer, offset, identity(task.combine, buffer.dtype))

@@ -23,7 +23,7 @@ class Home(Enum):
 
 @dataclass(frozen=True)
 class View:
-    """An array inside a buffer. `order` lists its axes from the slowest to the fastest; empty means C order."""
+    """An array inside a buffer. `order` lists its axes, slowest first; empty means C order."""
 
     buffer: Buffer
     shape: tuple[Size, ...]
@@ -56,7 +56,7 @@ def homes(groups: Sequence[Group], external: set[Stage]) -> list[dict[Stage, Hom
             escapes.update([task.stage, task.base])
     result = []
     for group in groups:
-        leaves_nest = set()
+        leaves_nest: set[Stage] = set()
         for nest in group.nests:
             made = {task.stage for task in nest.tasks}
             leaves_nest.update(

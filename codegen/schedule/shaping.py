@@ -1,4 +1,4 @@
-"""From placed stages to tasks: unroll short axes, repack thin operands, and choose the loop that is divided."""
+"""From placed stages to tasks: unroll short axes, repack thin operands, choose the loop to divide."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -129,7 +129,7 @@ def _with_streams(tasks: list[Task], placement: Placement) -> list[Task]:
             if streamed and not version.is_streamed and version.base is None:
                 version.row = next(
                     (at for at in streamed[0].at if at in long_loops(version.loops)), version.row
-                )  # type: ignore[assignment]
+                )
             for source in dict.fromkeys(load.source for load in streamed):
                 readers[source].append(version)
             result.append(version)
@@ -138,7 +138,7 @@ def _with_streams(tasks: list[Task], placement: Placement) -> list[Task]:
 
 
 def _axis_of(load: Expr, row: Index | None) -> int | None:
-    matches = (axis for axis, at in enumerate(load.at) if at is row and load.source.shape[axis] == row.extent)  # type: ignore[union-attr]
+    matches = (axis for axis, at in enumerate(load.at) if at is row and load.source.shape[axis] == row.extent)
     return next(matches, None)
 
 

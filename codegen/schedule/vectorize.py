@@ -1,4 +1,4 @@
-"""One nest as statements: merge contiguous loops, choose the vector axis, hoist, and place the accumulators."""
+"""One nest as statements: merge contiguous loops, choose the vector axis, hoist, place accumulators."""
 
 from __future__ import annotations
 
@@ -63,7 +63,9 @@ class Arrangement:
         return [loop for loop in outer if loop.counter not in free_in(sink.offset)]
 
 
-def arrange(ranges: Sequence[Range], sinks: Sequence[Sink], target: Target, keep_order: bool = False) -> Arrangement:
+def arrange(
+    ranges: Sequence[Range], sinks: Sequence[Sink], target: Target, keep_order: bool = False
+) -> Arrangement:
     single = {loop.counter: loop.start for loop in ranges if loop.trips == 1}
     loops, sinks = _merged([loop for loop in ranges if loop.trips != 1], _substituted(sinks, single))
     exprs = _expressions(sinks)

@@ -25,10 +25,12 @@ def off_diagonal(X):
 
 
 def affinities(data, perplexity=30, tolerance=1e-5):
-    """P: each point's Gaussian over the others, made just wide enough for the perplexity, then symmetrised."""
+    """P: each point's Gaussian over the others, just wide enough for the perplexity, then symmetrised."""
     X = T.Shared(data.astype("float64"))
     distances = T.switch(off_diagonal(X), squared_distances(X), np.inf)
-    D = T.Shared((distances - distances.min(axis=1, keepdims=True)).eval())  # shifted, so that exp cannot vanish
+    D = T.Shared(
+        (distances - distances.min(axis=1, keepdims=True)).eval()
+    )  # shifted, so that exp cannot vanish
     precision, low, high = (T.Shared(np.full((len(data), 1), start)) for start in (1.0, 0.0, np.inf))
 
     weights = T.exp(-precision * D)
@@ -86,7 +88,9 @@ def draw(points, labels, path):
     axes.scatter(*points.T, c=labels, cmap="tab10", s=9)
     for label in np.unique(labels):
         box = {"boxstyle": "circle", "facecolor": "white", "alpha": 0.8}
-        axes.text(*np.median(points[labels == label], axis=0), label, size=16, ha="center", va="center", bbox=box)
+        axes.text(
+            *np.median(points[labels == label], axis=0), label, size=16, ha="center", va="center", bbox=box
+        )
     axes.set(title=f"t-SNE of {len(points):,} handwritten digits", xticks=[], yticks=[], aspect="equal")
     figure.savefig(path, dpi=100)
 

@@ -40,7 +40,7 @@ def verify_grad(
     outputs = [fun(*inputs)]
     is_single = any(x.dtype == "float32" for x in (*inputs, *outputs))
     step = eps or (1e-2 if is_single else 1e-6)
-    tolerances = [(1e-2 if is_single else 1e-5) if given is None else given for given in (abs_tol, rel_tol)]
+    absolute, relative = ((1e-2 if is_single else 1e-5) if x is None else x for x in (abs_tol, rel_tol))
 
     def compiled(extra: Sequence[Variable], results: Any) -> Callable[..., Any]:
         return function([*inputs, *extra], results, mode, no_default_updates=True, on_unused_input="ignore")
@@ -61,7 +61,7 @@ def verify_grad(
             ]
             for number, symbolic in enumerate(gradient_at(*point, *drawn)):
                 numeric = _central_differences(value_at, [*point, *drawn], number, step)
-                _compare(symbolic, numeric, *tolerances, f"derivative {derivative} in input {number}")
+                _compare(symbolic, numeric, absolute, relative, f"derivative {derivative} in input {number}")
 
 
 def _central_differences(value_at: Callable[..., Any], arguments: list[Any], number: int, step: float) -> Any:

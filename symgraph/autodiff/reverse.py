@@ -22,7 +22,7 @@ class DisconnectedInputError(ValueError):
 def grad(cost: Variable | None, wrt: Variable, *args: Any, **options: Any) -> Variable: ...
 @overload
 def grad(cost: Variable | None, wrt: Sequence[Variable], *args: Any, **options: Any) -> list[Variable]: ...
-def grad(  # type: ignore[misc]
+def grad(
     cost: Variable | None,
     wrt: Variable | Sequence[Variable],
     consider_constant: Sequence[Variable] | None = None,
@@ -42,7 +42,7 @@ def grad(  # type: ignore[misc]
         )
     if return_disconnected.lower() not in ("zero", "none"):
         raise ValueError(f'return_disconnected must be "zero" or "None", not {return_disconnected!r}')
-    targets = [wrt] if isinstance(wrt, Variable) else list(wrt) if isinstance(wrt, list | tuple) else [wrt]
+    targets: list[Any] = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
     for x in targets:
         if not isinstance(x, Variable):
             raise TypeError(f"wrt must hold symbolic variables, not {type(x).__name__}")
@@ -64,7 +64,7 @@ def grad(  # type: ignore[misc]
 
 
 def _seeds(cost: Variable | None, known_grads: Mapping[Variable, Any]) -> dict[Variable, Variable]:
-    seeds = {}
+    seeds: dict[Variable, Variable] = {}
     if cost is not None:
         if not isinstance(cost, Variable):
             raise TypeError(f"the cost must be a symbolic variable, not {type(cost).__name__}")
@@ -142,5 +142,5 @@ def _pull_back(
 
 def _bypassed(node: Variable, form: Variable) -> list[Variable]:
     """The user's nodes between `node` and the operands of its stable form: its gradient would skip them."""
-    operands = {x for x in toposort([form], inputs_of=lambda x: x.inputs * (x.serial > node.serial))}
+    operands = set(toposort([form], inputs_of=lambda x: x.inputs if x.serial > node.serial else ()))
     return [x for x in toposort(node.inputs, operands) if x not in operands]

@@ -1,4 +1,4 @@
-"""mode="numpy": the graph as the user built it, one NumPy call a node. It is the oracle for the other modes."""
+"""mode="numpy": the graph as the user built it, one NumPy call a node. It is the oracle."""
 
 from collections.abc import Sequence
 from typing import Any

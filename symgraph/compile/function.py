@@ -1,7 +1,7 @@
 """`function`: the callable that a graph compiles into."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from symgraph.compile.definition import Definition, Pairs, define
@@ -185,7 +185,7 @@ def function(
         raise ValueError(f"mode must be one of {MODES}, not {mode!r}")
     options = [x if isinstance(x, In) else In(x) for x in inputs]
     if allow_input_downcast:
-        options = [In(**vars(x) | {"allow_downcast": x.allow_downcast is not False}) for x in options]
+        options = [replace(x, allow_downcast=x.allow_downcast is not False) for x in options]
     layout: str | list[str] = "list" if outputs is None or isinstance(outputs, list | tuple) else "single"
     if isinstance(outputs, Mapping):
         layout, outputs = list(outputs), list(outputs.values())

@@ -35,7 +35,7 @@ def _pad(lowering: Lowering, op: Pad, node: Variable, at: At) -> Expr:
 def _positions(
     lowering: Lowering, op: Indexed, node: Variable, index_nodes: tuple[Variable, ...], at: At, shape: At
 ) -> tuple[At, list[Expr], tuple[Stage, ...]]:
-    """Where element `at` of the selection lies in the indexed tensor, when that is in bounds, and the checks."""
+    """Where element `at` of the selection lies in the source, when that is in bounds, and the checks."""
     source, sizes = lowering.shape(node.inputs[0]), lowering.sizes
     after = len(at) - (len(source) - op.axis - len(index_nodes))
     common, common_shape = at[op.axis : after], shape[op.axis : after]

@@ -56,7 +56,7 @@ class NativeProgram:
                         self.variants = [variant, *(other for other in self.variants if other is not variant)]
                     return result
                 if result:
-                    raise variant.error(*result, self._arrays(arguments))
+                    raise variant.error(result[0], result[1], self._arrays(arguments))
             with COMPILE_LOCK:
                 # Another thread may have compiled what we need while we waited.
                 if (

@@ -27,7 +27,7 @@ _GUARDED = (scalar.FloorDiv, scalar.Mod, scalar.Maximum, scalar.Minimum, scalar.
 
 
 class SymbolicSizes(Sizes):
-    """Answers each question from the present values of the symbols, and leaves a guard that the answer holds."""
+    """Answers each question from the symbols' present values, and leaves a guard that the answer holds."""
 
     def __init__(self) -> None:
         self.hints: dict[polynomials.Atom, int] = {}
@@ -66,7 +66,7 @@ class SymbolicSizes(Sizes):
         return polynomials.replace(size, lambda x: self.canonical(self.solved[x]) if x in self.solved else x)
 
     def solve(self) -> None:
-        """Use the equalities to eliminate symbols, so that equal extents are identical and their loops fuse."""
+        """Eliminate symbols by the equalities, so that equal extents are identical and their loops fuse."""
         for guard in self.guards:
             difference = self.canonical(guard.size)
             for monomial, sign in (

@@ -30,10 +30,10 @@ class Variant:
         """The exception for a failed check, with the sizes of the call that failed it."""
         with pipeline.compiling():
             for source, symbol in self.symbols.items():
-                is_axis = isinstance(source, tuple)
-                self.sizes.hints[symbol] = (
-                    arrays[source[0]].shape[source[1]] if is_axis else int(arrays[source])
-                )  # type: ignore[index]
+                value_now = (
+                    arrays[source[0]].shape[source[1]] if isinstance(source, tuple) else arrays[source]
+                )
+                self.sizes.hints[symbol] = int(value_now)
             return self.failures[check](value)
 
 

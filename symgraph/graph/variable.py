@@ -30,7 +30,7 @@ def dtype_name(dtype: Any) -> str:
             return str(dtype)
         if dtype in (None, "floatX"):
             return config.floatX
-    name = np.dtype(dtype).name
+    name: str = np.dtype(dtype).name
     if name not in DTYPES:
         raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
     return name

@@ -13,7 +13,7 @@ from symgraph.ops.views import Identity, Iota, SumTo, broadcast_like, filled_lik
 
 @dataclass(frozen=True)
 class Strided(Op):
-    """An op whose last three inputs are the start, stop and step of a slice. An open end ignores its input."""
+    """An op whose last inputs are the start, stop and step of a slice. An open end ignores its input."""
 
     axis: int
     open_start: bool = False
@@ -135,7 +135,7 @@ class Gather(Indexed):
 
 @dataclass(frozen=True)
 class Scatter(Indexed):
-    """Scatter(x, values, *indices): `x` with `values` added there, or with `overwrite`, the last one put there."""
+    """Scatter(x, values, *indices): `x` with `values` added there. With `overwrite`, the last wins."""
 
     overwrite: bool = False
 

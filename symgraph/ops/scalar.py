@@ -10,7 +10,7 @@ import numpy as np
 
 from symgraph.graph.sizes import RuleError
 from symgraph.graph.variable import Array, Variable
-from symgraph.ops.elemwise import Kind, row
+from symgraph.ops.elemwise import Elemwise, Kind, row
 
 ANY, NUMBER, ARITHMETIC, FLOAT, QUOTIENT, BITS, SHIFT, TEST, CHOICE = Kind
 POSITIVE, UNIT, NEGATIVE = (0.2, 3), (-0.9, 0.9), (-3, -0.2)
@@ -85,15 +85,15 @@ Switch = row("Switch", np.where, CHOICE, None, lambda g, c, x, y, out: _where(c,
              lambda g, c, x, y, out: _unless(c, g))
 
 # A product and a quotient that are zero wherever their first operand is.
-ZeroMul = row("ZeroMul", lambda x, y: np.where(x == 0, x, x * y), FLOAT,
+ZeroMul: Elemwise = row("ZeroMul", lambda x, y: np.where(x == 0, x, x * y), FLOAT,
               lambda g, x, y, out: Masked(_plain(g)) * y, lambda g, x, y, out: ZeroMul(x, _plain(g)))
-ZeroDiv = row("ZeroDiv", lambda x, y: np.where(x == 0, x, x / y), FLOAT,
+ZeroDiv: Elemwise = row("ZeroDiv", lambda x, y: np.where(x == 0, x, x / y), FLOAT,
               lambda g, x, y, out: Masked(_plain(g)) / y,
               lambda g, x, y, out: -ZeroMul(out, ZeroDiv(_plain(g), y)), domain=POSITIVE)
 
 Neg = row("Neg", np.negative, NUMBER, lambda g, x, out: -g)
 Abs = row("Abs", np.abs, ANY, lambda g, x, out: g * Sign(x))
-Sign = row("Sign", np.sign, NUMBER, None)
+Sign: Elemwise = row("Sign", np.sign, NUMBER, None)
 Sqr = row("Sqr", np.square, ARITHMETIC, lambda g, x, out: g * (2 * x))
 Sqrt = row("Sqrt", np.sqrt, FLOAT, lambda g, x, out: g / (2 * out), domain=POSITIVE)
 Floor = row("Floor", np.floor, ANY, None)
@@ -105,7 +105,7 @@ RoundAway = row("RoundAway", _round_half_away, FLOAT, None)
 Exp = row("Exp", np.exp, FLOAT, lambda g, x, out: g * out)
 Exp2 = row("Exp2", np.exp2, FLOAT, lambda g, x, out: g * (out * math.log(2)))
 Expm1 = row("Expm1", np.expm1, FLOAT, lambda g, x, out: g * Exp(x))
-Log = row("Log", np.log, FLOAT, lambda g, x, out: g / x, domain=POSITIVE)
+Log: Elemwise = row("Log", np.log, FLOAT, lambda g, x, out: g / x, domain=POSITIVE)
 Log2 = row("Log2", np.log2, FLOAT, lambda g, x, out: g / (x * math.log(2)), domain=POSITIVE)
 Log10 = row("Log10", np.log10, FLOAT, lambda g, x, out: g / (x * math.log(10)), domain=POSITIVE)
 Log1p = row("Log1p", np.log1p, FLOAT, lambda g, x, out: g / (1 + x), domain=UNIT)
@@ -115,7 +115,7 @@ Softplus = row("Softplus", lambda x: np.logaddexp(x, 0), FLOAT, lambda g, x, out
 Tanh = row("Tanh", np.tanh, FLOAT, lambda g, x, out: g * (1 - out * out))
 
 Sin = row("Sin", np.sin, FLOAT, lambda g, x, out: g * Cos(x))
-Cos = row("Cos", np.cos, FLOAT, lambda g, x, out: -(g * Sin(x)))
+Cos: Elemwise = row("Cos", np.cos, FLOAT, lambda g, x, out: -(g * Sin(x)))
 Tan = row("Tan", np.tan, FLOAT, lambda g, x, out: g * (1 + out * out), domain=UNIT)
 Arcsin = row("Arcsin", np.arcsin, FLOAT, lambda g, x, out: g / Sqrt((1 - x) * (1 + x)), domain=UNIT)
 Arccos = row("Arccos", np.arccos, FLOAT, lambda g, x, out: -(g / Sqrt((1 - x) * (1 + x))), domain=UNIT)
@@ -123,7 +123,7 @@ Arctan = row("Arctan", np.arctan, FLOAT, lambda g, x, out: g / (1 + x * x))
 Arctan2 = row("Arctan2", np.arctan2, FLOAT, lambda g, y, x, out: g * (x / (x * x + y * y)),
               lambda g, y, x, out: -(g * (y / (x * x + y * y))), domain=POSITIVE)
 Sinh = row("Sinh", np.sinh, FLOAT, lambda g, x, out: g * Cosh(x))
-Cosh = row("Cosh", np.cosh, FLOAT, lambda g, x, out: g * Sinh(x))
+Cosh: Elemwise = row("Cosh", np.cosh, FLOAT, lambda g, x, out: g * Sinh(x))
 Arcsinh = row("Arcsinh", np.arcsinh, FLOAT, lambda g, x, out: g / Cosh(out))
 Arccosh = row("Arccosh", np.arccosh, FLOAT, lambda g, x, out: g / Sinh(out), domain=(1.2, 4))
 Arctanh = row("Arctanh", np.arctanh, FLOAT, lambda g, x, out: g / ((1 - x) * (1 + x)), domain=UNIT)

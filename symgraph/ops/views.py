@@ -93,7 +93,7 @@ def with_static_shape(x: Variable, shape: Sequence[int | None]) -> Variable:
 
 @dataclass(frozen=True)
 class DimShuffle(Op):
-    """Result axis k is input axis `order[k]`, or a new unit axis for "x". Axes left out must have length 1."""
+    """Result axis k is input axis `order[k]`, or a new unit axis for "x". Only unit axes may be left out."""
 
     order: tuple[int | str, ...]
 

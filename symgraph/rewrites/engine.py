@@ -1,5 +1,6 @@
-"""The rewrite engine: one pass from the leaves up that merges equal nodes, folds constants and applies rules."""
+"""One pass from the leaves up that merges equal nodes, folds constants and applies rules."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
@@ -19,7 +20,9 @@ _MAX_REWRITES_OF_A_NODE = 32
 class Phase(Enum):
     SIMPLIFY = auto()
     STABILIZE = auto()  # `grad` applies these too, so that gradients are as stable as values
-    DIFFERENTIATE = auto()  # forms that only `grad` uses: their derivatives are equal, their values need not be
+    DIFFERENTIATE = (
+        auto()
+    )  # forms that only `grad` uses: their derivatives are equal, their values need not be
     EXPAND = auto()
 
 
@@ -89,7 +92,7 @@ def _folded(node: Variable) -> Variable | None:
     constants = [x.data for x in node.inputs if isinstance(x, Constant)]
     if node.op is None or not node.op.folds or len(constants) < len(node.inputs) or None in node.type.shape:
         return None
-    if np.prod(node.type.shape, dtype=object) > max((data.size for data in constants), default=0):
+    if math.prod(node.operand.shape) > max((data.size for data in constants), default=0):
         return None
     try:
         with np.errstate(all="ignore"), inheriting(node.origin):

@@ -69,7 +69,7 @@ def log_near_one(node: Variable) -> Variable | None:
 
 @rewrite(ops.Log1p, phase=STABILIZE)
 def log1p_of_exp(node: Variable) -> Variable | None:
-    """log1p(exp(x)) = softplus(x), log1p(-exp(x)) = log1mexp(x), and log1p(-sigmoid(x)) = -softplus(x)."""
+    """log1p(exp(x)) = softplus(x); log1p(-exp(x)) = log1mexp(x); log1p(-sigmoid(x)) = -softplus(x)."""
     match node.inputs:
         case [Variable(op=ops.Exp, inputs=[x])]:
             return ops.Softplus(x)
@@ -89,7 +89,7 @@ def exp_minus_one(node: Variable) -> Variable | None:
 
 @rewrite(ops.Log, ops.Log1p, phase=STABILIZE)
 def log_through_views(node: Variable) -> Variable | None:
-    """log(view(p)) = view(log(p)) where that is then stable: `log(softmax(x)[rows, labels])`, say."""
+    """log(view(p)) = view(log(p)) where that is stable, as in `log(softmax(x)[rows, labels])`."""
     views, inner = [], node.inputs[0]
     negates = node.op is ops.Log1p and inner.op is ops.Neg
     inner = inner.inputs[0] if negates else inner
@@ -106,7 +106,7 @@ def log_through_views(node: Variable) -> Variable | None:
 
 @rewrite(ops.Log, phase=Phase.DIFFERENTIATE)
 def log_of_quotient(node: Variable) -> Variable | None:
-    """log(x / y) has the gradient of log(x) - log(y), which neither needs the quotient nor underflows with it."""
+    """log(x / y) has the gradient of log(x) - log(y), which needs no quotient and cannot underflow."""
     match node.inputs:
         case [Variable(op=ops.Div, inputs=[x, y])]:
             return ops.Log(x) - ops.Log(y)

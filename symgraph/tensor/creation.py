@@ -78,4 +78,5 @@ def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Variable:
 
 def identity_like(x: Any) -> Variable:
     x = as_variable(x)
-    return eye(*sizes_of(x), dtype=x.dtype)
+    rows, columns = sizes_of(x)
+    return eye(rows, columns, dtype=x.dtype)

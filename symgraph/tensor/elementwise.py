@@ -64,7 +64,8 @@ def _exact(op: Elemwise) -> Callable[[Any, Any], Variable]:
     return compare
 
 
-lt, le, gt, ge, eq, neq = map(_exact, (ops.Lt, ops.Le, ops.Gt, ops.Ge, ops.Eq, ops.Ne))
+lt, le, gt, ge = _exact(ops.Lt), _exact(ops.Le), _exact(ops.Gt), _exact(ops.Ge)
+eq, neq = _exact(ops.Eq), _exact(ops.Ne)
 
 
 def clip(x: Any, min: Any, max: Any) -> Variable:

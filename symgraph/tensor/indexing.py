@@ -51,8 +51,8 @@ def _item_of_vector(x: Variable, key: Any) -> Variable | None:
 
 
 def _items(x: Variable, key: tuple[Any, ...]) -> list[Any]:
-    """The key with an item for every axis: None, a slice or int64 indices. An Ellipsis stays as a separator."""
-    items = [
+    """An item for every axis: None, a slice or int64 indices. An Ellipsis stays, as a separator."""
+    items: list[Any] = [
         item if item is None or item is Ellipsis or isinstance(item, slice) else _index(x, item)
         for item in key
     ]

@@ -43,7 +43,7 @@ def outer(x: Any, y: Any) -> Variable:
 def contract(
     x: Variable, y: Variable, summed: Sequence[tuple[int, int]], batch: Sequence[tuple[int, int]] = ()
 ) -> Variable:
-    """Sum products over the `summed` pairs of axes. The result has the batch, then the rest of `x`, then of `y`."""
+    """Sum products over the `summed` pairs of axes, leaving the batch, the rest of `x`, then of `y`."""
     free = [
         [a for a in range(v.ndim) if all(a != pair[n] for pair in (*summed, *batch))]
         for n, v in enumerate((x, y))

@@ -9,7 +9,7 @@ from symgraph.graph.variable import FLOATS, Op, Variable, dtype_name
 from symgraph.ops import reductions as ops
 from symgraph.ops.base import as_variable, convert, normal_axes
 from symgraph.ops.promotion import sum_type
-from symgraph.ops.scalar import Sqr, Sqrt
+from symgraph.ops.scalar import Maximum, Sqr, Sqrt
 from symgraph.ops.softmax import LogSumExp
 from symgraph.ops.views import Vector, insert_axes, sizes_of
 from symgraph.tensor.creation import zeros_like
@@ -60,7 +60,7 @@ def mean(
 def var(input: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Variable:
     x = as_variable(input)
     squares = sum(Sqr(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
-    return squares / as_variable(_count(x, axis) - ddof).clip(0, None)
+    return squares / Maximum(_count(x, axis) - ddof, 0)
 
 
 def std(input: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Variable:

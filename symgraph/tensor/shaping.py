@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -143,5 +144,5 @@ def split(x: Any, splits_size: Any, n_splits: int | None = None, axis: int = 0) 
     for length in lengths:
         edges.append(edges[-1] + length)
     whole = views.SpecifyShape((axis,))(x, edges[-1])
-    parts = [whole[(slice(None),) * axis + (slice(a, b),)] for a, b in zip(edges, edges[1:], strict=False)]
+    parts = [whole[(slice(None),) * axis + (slice(a, b),)] for a, b in pairwise(edges)]
     return [views.SpecifyShape((axis,))(part, length) for part, length in zip(parts, lengths, strict=True)]

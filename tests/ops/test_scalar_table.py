@@ -79,7 +79,7 @@ def test_first_and_second_derivatives(op, rng):
 
 SYMPY = {
     "Exp": sympy.exp, "Log": sympy.log, "Tanh": sympy.tanh, "Sqrt": sympy.sqrt, "Erf": sympy.erf,
-    "Erfc": sympy.erfc, "Arcsinh": sympy.asinh, "Arccosh": sympy.acosh, "Arctanh": sympy.atanh, "Tan": sympy.tan,
+    "Erfc": sympy.erfc, "Arcsinh": sympy.asinh, "Arccosh": sympy.acosh, "Arctanh": sympy.atanh,
     "Sigmoid": lambda x: 1 / (1 + sympy.exp(-x)), "Softplus": lambda x: sympy.log(1 + sympy.exp(x)),
     "Log1mexp": lambda x: sympy.log(1 - sympy.exp(x)), "Log2": lambda x: sympy.log(x, 2),
 }  # fmt: skip

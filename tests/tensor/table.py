@@ -82,7 +82,13 @@ for axis in (0, -1):
         ours, theirs = getattr(T.nnet, name), getattr(scipy.special, name)
         build = lambda m, x, f=ours, a=axis: f(x, a)  # noqa: E731
         case(f"{name} {axis}", build, (n, 11), reference=lambda x, f=theirs, a=axis: f(x, a), shortest=1)
-case("logsumexp", lambda m, x: m.logsumexp(x, 1), (3, n), reference=lambda x: scipy.special.logsumexp(x, 1), shortest=1)
+case(
+    "logsumexp",
+    lambda m, x: m.logsumexp(x, 1),
+    (3, n),
+    reference=lambda x: scipy.special.logsumexp(x, 1),
+    shortest=1,
+)
 
 
 def written(x, key, y, add):

@@ -34,9 +34,15 @@ def test_values(case, mode, rng):
 
 @each_case
 def test_float32_with_every_size_literal_or_symbolic(case, rng):
-    for length, symbolic in [(min(17, case.longest), False), (min(17, case.longest), True), (case.longest, False)]:
+    for length, symbolic in [
+        (min(17, case.longest), False),
+        (min(17, case.longest), True),
+        (case.longest, False),
+    ]:
         inputs = arrays(case, length, "float32", rng)
-        assert_same(compiled(case.build, *inputs, symbolic=symbolic)(*inputs), expected(case, inputs), slack=10)
+        assert_same(
+            compiled(case.build, *inputs, symbolic=symbolic)(*inputs), expected(case, inputs), slack=10
+        )
 
 
 @each_case

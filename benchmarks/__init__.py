@@ -1,0 +1,1 @@
+"""Training steps in symgraph and its peers, side by side. Run `make bench`."""

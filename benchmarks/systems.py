@@ -1,0 +1,164 @@
+"""Each system imports itself, and returns a function that turns a workload into a callable step."""
+
+import os
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+
+class Unsupported(Exception):
+    """This system cannot run this workload."""
+
+
+def _unsupported(*arguments):
+    raise Unsupported
+
+
+def _operations(module, **others):
+    return SimpleNamespace(
+        **{name: getattr(module, name) for name in ("exp", "log", "tanh", "sqrt")}, **others
+    )
+
+
+def _graph_step(library, T, ops, workload):
+    parameters = {name: library.shared(value) for name, value in workload.parameters.items()}
+    fixed = {name: library.shared(value) for name, value in workload.fixed.items()}
+    inputs = {name: T.tensor(dtype="float32", shape=(None,) * x.ndim) for name, x in workload.batch.items()}
+    loss, updates = workload.loss(ops, **parameters, **fixed, **inputs), []
+    for (name, parameter), gradient in zip(
+        parameters.items(), T.grad(loss, [*parameters.values()]), strict=True
+    ):
+        slots = [library.shared(np.zeros_like(workload.parameters[name])) for _ in range(workload.slots)]
+        values = [T.cast(value, "float32") for value in workload.update(ops, parameter, gradient, slots)]
+        updates += zip([parameter, *slots], values, strict=True)
+    return partial(library.function([*inputs.values()], loss, updates=updates), *workload.batch.values())
+
+
+def _graph_operations(library, T, **others):
+    def scan(cell, sequence, start):
+        return library.scan(cell, sequences=[sequence], outputs_info=[start])[0]
+
+    return _operations(T, scan=scan, relu=lambda x: T.maximum(x, np.float32(0)), **others)
+
+
+def symgraph():
+    import symgraph as library
+
+    T = library.tensor
+    ops = _graph_operations(
+        library,
+        T,
+        softmax=T.nnet.softmax,
+        sigmoid=T.nnet.sigmoid,
+        correlate=lambda x, filters: T.nnet.conv2d(x, filters, filter_flip=False),
+        max_pool=lambda x: T.signal.pool.pool_2d(x, (2, 2), ignore_border=True),
+    )
+    return partial(_graph_step, library, T, ops)
+
+
+def pytensor():
+    os.environ["PYTENSOR_FLAGS"] = f"floatX=float32,base_compiledir={os.environ['BENCHMARK_CACHE']}"
+    import pytensor as library
+    import pytensor.tensor as T
+
+    softmax = partial(T.special.softmax, axis=-1)
+    ops = _graph_operations(
+        library, T, softmax=softmax, sigmoid=T.sigmoid, correlate=_unsupported, max_pool=None
+    )
+    return partial(_graph_step, library, T, ops)
+
+
+def jax():
+    from jax import jit, lax, nn, tree, value_and_grad
+    from jax import numpy as jnp
+
+    ops = _operations(
+        jnp,
+        softmax=nn.softmax,
+        sigmoid=nn.sigmoid,
+        relu=nn.relu,
+        scan=lambda cell, sequence, start: lax.scan(lambda h, x: (cell(x, h),) * 2, start, sequence)[1],
+        correlate=lambda x, filters: lax.conv(x, filters, (1, 1), "VALID"),
+        # Faster on a CPU than reduce_window.
+        max_pool=lambda x: x.reshape(*x.shape[:2], x.shape[2] // 2, 2, -1, 2).max(axis=(3, 5)),
+    )
+
+    def build(workload):
+        @partial(jit, donate_argnums=0)
+        def advance(state, data):
+            values = {name: items[0] for name, items in state.items()}
+            loss, gradients = value_and_grad(lambda values: workload.loss(ops, **values, **data))(values)
+            return {k: workload.update(ops, values[k], gradients[k], state[k][1:]) for k in state}, loss
+
+        start = {name: [x] + [np.zeros_like(x)] * workload.slots for name, x in workload.parameters.items()}
+        state, data = tree.map(jnp.array, (start, workload.batch | workload.fixed))
+
+        def step():
+            nonlocal state
+            state, loss = advance(state, data)
+            return loss.block_until_ready()
+
+        return step
+
+    return build
+
+
+def _torch(compiles):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["BENCHMARK_CACHE"]
+    import torch
+    from torch.nn import functional
+
+    def scan(cell, sequence, state):
+        return torch.stack([state := cell(x, state) for x in sequence])
+
+    torch.set_flush_denormal(True)
+    ops = _operations(
+        torch,
+        softmax=partial(torch.softmax, dim=-1),
+        sigmoid=torch.sigmoid,
+        relu=torch.relu,
+        scan=scan,
+        correlate=functional.conv2d,
+        max_pool=partial(functional.max_pool2d, kernel_size=2),
+    )
+
+    def build(workload):
+        if compiles and "start" in workload.batch:
+            raise Unsupported  # it unrolls the recurrence, and compiles for minutes
+        parameters = {name: torch.tensor(x, requires_grad=True) for name, x in workload.parameters.items()}
+        data = {name: torch.tensor(x) for name, x in (workload.batch | workload.fixed).items()}
+        state = [[x, *(torch.zeros_like(x) for _ in range(workload.slots))] for x in parameters.values()]
+
+        def forward():
+            return workload.loss(ops, **parameters, **data)
+
+        def apply(gradients):
+            for items, gradient in zip(state, gradients, strict=True):
+                for item, value in zip(
+                    items, workload.update(ops, items[0], gradient, items[1:]), strict=True
+                ):
+                    item.copy_(value)
+
+        if compiles:
+            forward, apply = torch.compile(forward), torch.compile(apply)
+
+        def step():
+            loss = forward()
+            gradients = torch.autograd.grad(loss, [*parameters.values()])
+            with torch.no_grad():
+                apply(gradients)
+            return loss.detach()
+
+        return step
+
+    return build
+
+
+SYSTEMS = {
+    "symgraph": symgraph,
+    "JAX": jax,
+    "PyTorch": partial(_torch, compiles=False),
+    "torch.compile": partial(_torch, compiles=True),
+    "PyTensor": pytensor,
+}

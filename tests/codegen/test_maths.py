@@ -1,0 +1,85 @@
+"""The error of the vector maths, in units in the last place."""
+
+import mpmath
+import numpy as np
+import pytest
+
+import symgraph as sg
+import symgraph.tensor as T
+from tests.helpers import run
+
+FUNCTIONS = {
+    "exp": (T.exp, mpmath.exp),
+    "exp2": (T.exp2, lambda x: mpmath.power(2, x)),
+    "expm1": (T.expm1, mpmath.expm1),
+    "log": (T.log, mpmath.log),
+    "log2": (T.log2, lambda x: mpmath.log(x, 2)),
+    "log1p": (T.log1p, mpmath.log1p),
+    "tanh": (T.tanh, mpmath.tanh),
+    "sigmoid": (T.nnet.sigmoid, lambda x: 1 / (1 + mpmath.exp(-x))),
+    "softplus": (T.nnet.softplus, lambda x: mpmath.log1p(mpmath.exp(x))),
+    "log1mexp": (
+        T.log1mexp,
+        lambda x: mpmath.log1p(-mpmath.exp(x)) if x < -1 else mpmath.log(-mpmath.expm1(x)),
+    ),
+}
+each_function = pytest.mark.parametrize("name", FUNCTIONS)
+
+
+@pytest.fixture(autouse=True)
+def keep_subnormals():
+    with sg.config.change_flags(flush_denormals=False):
+        yield
+
+
+def around(points, dtype):
+    bits = np.array(points, dtype).view(f"int{8 * np.dtype(dtype).itemsize}")
+    return (bits[:, None] + np.arange(-4, 5, dtype=bits.dtype)).ravel().view(dtype)
+
+
+def edges(dtype):
+    info = np.finfo(dtype)
+    limits = [float(info.max), float(info.tiny), float(info.smallest_subnormal)]
+    points = [*np.log(limits), *np.log2(limits), *limits, 1, -1, np.sqrt(0.5), np.log(2) / 2, -np.log(2)]
+    return np.concatenate([around(points, dtype), np.array([0, -0.0, np.inf, -np.inf, np.nan], dtype)])
+
+
+def worst_error(actual, exact_high, exact_low=0):
+    """The exact value is `exact_high + exact_low`. NaN and the infinities must match exactly."""
+    rounded = exact_high.astype(actual.dtype)
+    finite = np.isfinite(rounded)
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite])
+    unit = np.spacing(np.minimum(abs(rounded), np.finfo(actual.dtype).max / 1.5)).astype("float64")
+    return (abs(actual - exact_high - exact_low) / unit)[finite].max()
+
+
+@each_function
+@np.errstate(all="ignore")
+def test_float32_is_within_4_ulp(name, instruction_set):
+    x = np.concatenate([np.arange(0, 2**32, 1021).astype("uint32").view("float32"), edges("float32")])
+    op = FUNCTIONS[name][0]
+    assert worst_error(run(op, x), run(op, x.astype("float64"), mode="numpy")) <= 4
+
+
+@each_function
+@np.errstate(all="ignore")
+def test_float64_is_within_4_ulp(name, instruction_set, rng):
+    op, exact = FUNCTIONS[name]
+    spread = np.exp(rng.uniform(-740, 7, 500)) * rng.choice([-1, 1], 500)
+    x = np.concatenate([rng.uniform(-2, 2, 2000), rng.uniform(-40, 40, 500), spread, edges("float64")])
+    high, low = run(op, x, mode="numpy"), np.zeros_like(x)
+    with mpmath.workdps(40):
+        for k in np.flatnonzero(np.isfinite(high) & (abs(x) < 1e4)):
+            low[k] = float(exact(mpmath.mpf(x[k])) - mpmath.mpf(high[k]))
+    assert worst_error(run(op, x), high, low) <= 4
+
+
+def test_float32_power_is_within_1_ulp(rng):
+    x, y = rng.uniform(0, 50, 100_000).astype("float32"), rng.uniform(-20, 20, 100_000).astype("float32")
+    with np.errstate(all="ignore"):
+        assert worst_error(run(T.pow, x, y), x.astype("float64") ** y) <= 1
+
+
+@pytest.mark.parametrize("op", [T.tanh, T.expm1, T.log1p])
+def test_the_sign_of_zero_is_kept(op):
+    assert np.signbit(run(op, [0.0, -0.0])).tolist() == [False, True]

@@ -1,0 +1,153 @@
+"""What is stored, fused and compiled, checked by counting."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import symgraph as sg
+import symgraph.tensor as T
+from tests.helpers import assert_matches_oracle, assert_same, compiled
+
+
+def gram(x, y):
+    return (x * x).sum(axis=1)[:, None] + (y * y).sum(axis=1) - 2 * x @ y.T
+
+
+def difference(x, y):
+    return ((x[:, None, :] - y[None, :, :]) ** 2).sum(axis=2)
+
+
+def pairwise(form):
+    def build(x, y=None):
+        k = 1 / (1 + form(x, x if y is None else y))
+        loss = T.sum((k / k.sum()) ** 2) + T.log(k).mean()
+        return [loss, *T.grad(loss, [x] if y is None else [x, y])]
+
+    return build
+
+
+def sweeps(f):
+    return f.explain("loops").count("in parallel")
+
+
+@pytest.mark.parametrize("form", [gram, difference])
+@pytest.mark.parametrize("square", [True, False])
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("d", [1, 2, 7, 12, 50])
+def test_a_pairwise_gradient_stores_nothing_quadratic(form, square, symbolic, d, rng):
+    def points(n):
+        return [rng.standard_normal((rows, d)).astype("float32") for rows in [n, n - 37][: 2 - square]]
+
+    assert_matches_oracle(pairwise(form), *points(450), symbolic=symbolic, slack=20)
+    scratch = []
+    for n in (3000, 6000):
+        f = compiled(pairwise(form), *points(n), symbolic=symbolic)
+        with sg.config.change_flags(num_threads=2):
+            f(*points(n))
+        scratch.append(f.stats.scratch_bytes)
+    assert scratch[1] < 2.5 * scratch[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_40000_points_fit_in_400_mb():
+    script = """
+import numpy as np
+from tests.codegen.test_schedule import difference, gram, pairwise
+from tests.helpers import run
+x = np.random.default_rng(0).standard_normal((40_000, 3)).astype("float32")
+print(run(pairwise(gram), x)[0], run(pairwise(difference), x, x[:39_999])[0])
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+    first, second, kilobytes = map(float, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert first == pytest.approx(second, rel=1e-3)
+    assert kilobytes < 400_000
+
+
+@pytest.mark.parametrize("form", [gram, difference])
+def test_200_lengths_compile_at_most_3_variants(form, rng):
+    f, oracle = (compiled(pairwise(form), np.ones((1, 2)), mode=mode) for mode in ("llvm", "numpy"))
+    for n in range(1, 201):
+        x = rng.standard_normal((n, 2))
+        assert_same([1 + r for r in f(x)], [1 + r for r in oracle(x)], slack=100)
+    assert f.stats.variants <= 3
+
+
+@pytest.mark.parametrize("form", [gram, difference])
+def test_the_tsne_gradient_is_three_sweeps(form, rng):
+    def build(Y, P):
+        k = (1 - T.eye(Y.shape[0], dtype="float32")) / (1 + form(Y, Y))
+        loss = T.sum(P * T.log((P + 1e-12) / (k / k.sum() + 1e-12)))
+        return [loss, T.grad(loss, Y)]
+
+    arrays = rng.standard_normal((1000, 2), "float32"), rng.random((1000, 1000), "float32")
+    f = compiled(build, *arrays)
+    f(*arrays)
+    assert sweeps(f) == 3
+    assert f.stats.scratch_bytes < 1000 * 1000
+
+
+def test_layer_norm_and_its_update_are_one_pass_over_the_rows(rng):
+    X, gain = sg.shared(rng.standard_normal((2000, 500))), sg.shared(np.ones(500))
+    centred = X - X.mean(axis=1, keepdims=True)
+    loss = T.tanh(centred / T.sqrt((centred**2).mean(axis=1, keepdims=True)) * gain).sum()
+    f = sg.function([], loss, updates={p: p - T.grad(loss, p) for p in (X, gain)})
+    with sg.config.change_flags(num_threads=2):
+        f()
+    assert sweeps(f) == 1
+    assert f.stats.scratch_bytes < X.get_value().nbytes / 10
+
+
+def test_attention_scores_are_streamed(rng):
+    def attention(q, k, v):
+        return T.nnet.softmax(q @ k.T) @ v
+
+    arrays = [rng.standard_normal((2000, 32), "float32") for _ in range(3)]
+    f = compiled(attention, *arrays)
+    with sg.config.change_flags(num_threads=2):
+        assert_same(f(*arrays), compiled(attention, *arrays, mode="numpy")(*arrays), slack=10)
+    assert sweeps(f) == 1
+    assert f.stats.scratch_bytes < 2000 * 2000 * 4 / 3
+
+
+def test_an_elementwise_update_needs_no_scratch():
+    W, velocity = sg.shared(np.ones((500, 500))), sg.shared(np.ones((500, 500)))
+    f = sg.function([], updates={W: W + velocity, velocity: 0.5 * velocity - W})
+    f()
+    assert (f.stats.kernels, f.stats.scratch_bytes) == (1, 0)
+    assert (W.get_value()[-1, -1], velocity.get_value()[-1, -1]) == (2, -0.5)
+
+
+def test_the_arena_is_reused_by_lifetime():
+    def chain(x):
+        for _ in range(12):
+            x = T.tanh(x @ x.T)
+        return x
+
+    x = np.full((200, 200), 0.01)
+    f = compiled(chain, x)
+    with sg.config.change_flags(num_threads=2):
+        f(x)
+    assert f.stats.scratch_bytes < 4 * x.nbytes
+
+
+@pytest.mark.parametrize("form", [gram, difference])
+@pytest.mark.parametrize("d", [2, 40])
+def test_the_thread_count_changes_no_bit(form, d, rng):
+    x = rng.standard_normal((1500, d), "float32")
+    f, results = compiled(pairwise(form), x), set()
+    for threads in (1, 2, 5):
+        with sg.config.change_flags(num_threads=threads):
+            results.add(b"".join(result.tobytes() for result in f(x)))
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_products_of_every_layout(dtype, instruction_set, rng):
+    def products(a, b):
+        return [a @ b, a.T @ a, b @ b.T, a[:, ::2] @ b[::2, ::2]]
+
+    for rows, depth, columns in [(67, 300, 130), (5, 2100, 9)]:
+        a, b = (rng.standard_normal(shape).astype(dtype) for shape in [(rows, depth), (depth, columns)])
+        assert_matches_oracle(products, a, b, slack=3)

@@ -1,0 +1,58 @@
+import copy
+import pickle
+import pickletools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph.graph import serialize
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def model():
+    x, W, steps = T.dmatrix("x"), sg.shared(np.eye(2), "W"), sg.shared(0, "steps")
+    steps.default_update = steps + 1
+    hidden = T.nnet.softmax(x @ W)[:, ::-1]
+    loss = T.log(hidden)[:, 0].mean() + 0 * steps
+    train = sg.function([sg.In(x, value=[[1, 2]])], loss, updates={W: W + T.grad(loss, W)})
+    return {"x": x, "W": W, "steps": steps, "hidden": hidden, "loss": loss, "train": train}
+
+
+def check(m):
+    p = 1 / (1 + np.exp(-1))
+    np.testing.assert_allclose(T.grad(m["loss"], m["hidden"]).eval({m["x"]: [[1, 2]]}), [[1 / p, 0]])
+    steps = m["steps"].get_value()
+    assert m["train"]() == pytest.approx(np.log(p))
+    np.testing.assert_allclose(m["W"].get_value(), np.eye(2) + np.outer([1, 2], [p - 1, 1 - p]))
+    assert m["steps"].get_value() == steps + 1
+
+
+@pytest.mark.parametrize("duplicate", [lambda m: pickle.loads(pickle.dumps(m)), copy.deepcopy])
+def test_a_copy_keeps_its_sharing_and_leaves_the_original(duplicate):
+    original = model()
+    check(duplicate(original))
+    check(original)
+
+
+def test_format_1_opens():
+    check(pickle.loads((FIXTURES / "model_v1.pickle").read_bytes()))
+
+
+def test_a_pickle_names_no_internal_class():
+    strings = {arg for _, arg, _ in pickletools.genops(pickle.dumps(model())) if isinstance(arg, str)}
+    assert {s for s in strings if s.startswith("symgraph.")} == {
+        "symgraph.graph.serialize",
+        "symgraph.compile.function",
+    }
+
+
+def test_a_later_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(serialize, "VERSION", 99)
+        stored = pickle.dumps(T.dvector() + 1)
+    with pytest.raises(ValueError, match="format 99"):
+        pickle.loads(stored)
