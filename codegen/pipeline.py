@@ -12,6 +12,7 @@ from codegen.llvm import cpython
 from codegen.llvm.builder import Module
 from codegen.llvm.entry import emit_entry
 from codegen.runtime import jit
+from codegen.runtime.host import host_dispatcher
 from codegen.runtime.linker import link
 from codegen.schedule.plan import Schedule, schedule
 
@@ -65,7 +66,7 @@ def build(
     module = Module(target)
     emit_entry(module, program, signature, plan.loops, single_output)
     library = link(module, ["entry"])
-    bound = [None, *cells, library]
+    bound = [None, *cells, host_dispatcher(plan.loops), library]
     return Executable(
         cpython.builtin_function(library["entry"], bound), bound, program, plan, str(module), target
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -24,7 +24,7 @@ class Buffer:
 
 @dataclass(eq=False)
 class Register:
-    """An accumulator of `lanes` values."""
+    """An accumulator of `lanes` values. With the combine "last", it is a variable."""
 
     name: str
     dtype: str
@@ -45,6 +45,28 @@ class Loop:
     body: tuple[Statement, ...]
     step: Size = 1
     lanes: int = 1
+    stoppable: bool = False  # a StopIf inside ends this loop, and those between them
+
+
+@dataclass(frozen=True)
+class StopIf:
+    condition: Expr
+
+
+@dataclass(frozen=True)
+class When:
+    """Run the body if the bool in `buffer` is true."""
+
+    buffer: Buffer
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """Call a Python function on arrays, each a buffer, an offset and a shape."""
+
+    function: Callable[..., None]
+    arrays: tuple[tuple[Buffer, Size, tuple[Size, ...]], ...]
 
 
 @dataclass(frozen=True)
@@ -123,7 +145,8 @@ class Kernel:
     name: str
     body: tuple[Statement, ...]
     chunks: Size = 1
-    flush_denormals: bool = False
+    flush_denormals: bool | None = None  # None where it has no floats
+    inline: bool = False  # no function of its own
 
 
 @dataclass(frozen=True)
@@ -134,7 +157,8 @@ class Fail:
     number: int
 
 
-Statement: TypeAlias = Loop | Scope | Let | Store | Reset | Accumulate | Product | Poll | Kernel | Fail
+_Control: TypeAlias = Loop | StopIf | When | Scope | Poll | Kernel | Fail | Call
+Statement: TypeAlias = _Control | Let | Store | Reset | Accumulate | Product
 
 
 @dataclass(frozen=True)
@@ -153,7 +177,7 @@ def read(buffer: Buffer, offset: Size, when: tuple[Expr, ...] = ()) -> Expr:
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | Scope | Kernel):
+        if isinstance(statement, Loop | Scope | Kernel | When):
             yield from walk(statement.body)
 
 
@@ -164,6 +188,6 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return values
         case Store(offset=offset, value=value):
             return (value,) if isinstance(offset, int) else (value, *offset.lookups)
-        case Accumulate(value=value):
+        case Accumulate(value=value) | StopIf(value):
             return (value,)
     return ()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from codegen.ir import loops
 from codegen.ir.expr import Expr, postorder
-from codegen.ir.stages import Program, in_order
+from codegen.ir.stages import Program, Repeat, in_order
 
 _WIDEST_INLINE = 60
 
@@ -28,9 +28,14 @@ class _Names:
 
 
 def format_stages(program: Program) -> str:
-    lines = []
+    lines, shown = [], set()
     for stage in in_order(program.results()):
         heading = f"{stage.name}: {stage.dtype}{list(stage.shape)}"
+        heading += f" if {stage.when.name}" if stage.when else ""
+        if isinstance(region := stage.region, Repeat) and region not in shown:
+            shown.add(region)
+            lines.append(f"for {region.counter} < {region.count}:")
+            lines += ["    " + line for line in format_stages(region.step).splitlines()]
         if stage.body is None:
             lines.append(heading)
             continue
@@ -73,6 +78,13 @@ def _statements(body: Sequence[loops.Statement], names: _Names) -> Iterator[str]
                 c, a, b = (f"{matrix.buffer.name}[{matrix.offset}:]" for matrix in (result, left, right))
                 shapes = f"({rows} x {depth}) @ ({depth} x {columns}), {tile.rows} x {tile.columns} tile"
                 yield f"{c} {'add' * accumulate}= {a} @ {b}  # {shapes}"
+            case loops.When(buffer, inner):
+                yield f"if {buffer.name}:"
+                yield from ("    " + line for line in _statements(inner, names))
+            case loops.StopIf(condition):
+                yield f"stop if {names.text[condition]}"
+            case loops.Call(_, arrays):
+                yield f"call Python on {', '.join(buffer.name for buffer, _, _ in arrays)}"
             case loops.Poll():
                 yield "poll for Ctrl-C"
             case loops.Fail(buffer, _):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from codegen.ir.expr import ITEMSIZE, Expr, const, loads_in, make
+from codegen.ir.expr import ITEMSIZE, Expr, Rewriter, const, loads_in, make
 from codegen.ir.sizes import Index, Size, Symbol, indices, lookups_in
 
 
@@ -15,7 +15,7 @@ class Stage:
     """For every value of `loops`, element `at` is `body`, or with `combine`, is combined with `body`.
 
     That covers elementwise work (`at` is the loops), reductions (`at` is some of them) and scatters (`at`
-    is anything, and the result starts as `base`). A stage with no body is supplied from outside.
+    is anything, and the result starts as `base`). With no body and no region, it is supplied.
     """
 
     name: str
@@ -28,16 +28,18 @@ class Stage:
     base: Stage | None = None
     origin: str = ""
     checks: tuple[Stage, ...] = ()  # must have passed before this runs
+    when: Stage | None = None  # a bool scalar; where it is false, this is skipped and holds anything
+    region: Repeat | HostCall | None = None  # computes this stage, which then has no body
+    keeps_layout: bool = False  # stored in C order even if it is a view
 
     def load(self, at: Sequence[Size], when: Expr | None = None) -> Expr:
         at = tuple(0 if extent == 1 else position for position, extent in zip(at, self.shape, strict=True))
         return make("load", self.dtype, () if when is None else (when,), self, at)
 
     def sources(self) -> list[Stage]:
-        if self.body is None:
-            return []
-        loaded = [load.source for load in loads_in([self.body, *lookups_in(self.at)])]
-        return [*self.checks, *filter(None, [self.base]), *loaded]
+        roots = [] if self.body is None else [self.body, *lookups_in(self.at)]
+        loaded = self.region.inputs if self.region else [load.source for load in loads_in(roots)]
+        return [*filter(None, [self.when, *self.checks, self.base]), *loaded]
 
 
 def loops_of(at: Iterable[Size]) -> tuple[Index, ...]:
@@ -52,6 +54,38 @@ def elementwise(name: str, shape: Sequence[Size], body: Expr, origin: str = "") 
 
 def copy_of(stage: Stage) -> Stage:
     return elementwise(f"{stage.name}'", stage.shape, stage.load(indices(stage.shape)), stage.origin)
+
+
+def distinct(stages: Iterable[Stage]) -> list[Stage]:
+    """`stages`, with a copy for each that is supplied or repeated: a program's results must not alias."""
+    results: dict[Stage, None] = {}
+    for stage in stages:
+        results[copy_of(stage) if not (stage.body or stage.region) or stage in results else stage] = None
+    return list(results)
+
+
+def is_view(stage: Stage) -> bool:
+    body = stage.body
+    return body is not None and stage.combine is None and not body.children and not stage.keeps_layout
+
+
+def inline(definition: Stage, load: Expr) -> Expr:
+    """The body of the elementwise `definition` at the position that `load` reads."""
+    assert definition.body is not None
+    mapping = {old: new for old, new in zip(definition.at, load.at, strict=True) if isinstance(old, Index)}
+    if not load.args:
+        return Rewriter(mapping)(definition.body)
+    # The position may be out of bounds, so the loads that depend on it take over the condition.
+    risky = {old for old, new in mapping.items() if not (isinstance(new, Index) and new.extent == old.extent)}
+    marker = make("condition", "bool")
+
+    def guard(inner: Expr) -> Expr:
+        if inner.free.isdisjoint(risky):
+            return inner
+        guarded: Expr = inner.source.load(inner.at, inner.args[0] & marker if inner.args else marker)
+        return guarded
+
+    return Rewriter(mapping, known={marker: load.args[0]})(Rewriter(on_load=guard)(definition.body))
 
 
 def identity(combine: str, dtype: str) -> Expr:
@@ -72,7 +106,7 @@ class Program:
     updates: dict[Stage, Stage] = field(
         default_factory=dict
     )  # supplied stage: its next value, of equal shape
-    checks: list[Stage] = field(default_factory=list)  # int64 scalars; any value but PASSED is a failure
+    checks: dict[Stage, int] = field(default_factory=dict)  # numbered int64 scalars, which must be PASSED
 
     def results(self) -> list[Stage]:
         return [*self.checks, *self.outputs, *self.updates.values()]
@@ -81,8 +115,39 @@ class Program:
 PASSED = -(1 << 63)
 
 
-def in_order(roots: Iterable[Stage]) -> list[Stage]:
-    """`roots` and all that they read, sources first."""
+@dataclass(eq=False)
+class Repeat:
+    """Runs `step`, a program whose updates are the carries, `count` times or until `stop` is true."""
+
+    counter: Symbol
+    count: Size
+    position: Size  # the row of a history that this step writes
+    step: Program
+    reads: dict[Stage, Stage]  # each stage supplied to the step, and the outer one whose memory it is
+    writes: dict[Stage, Stage]  # each history or last value, and the output of the step that fills it
+    finals: dict[Stage, Stage]  # each final value, and its carry
+    stop: Stage | None = None
+
+    @property
+    def inputs(self) -> list[Stage]:
+        return list(self.reads.values())
+
+    @property
+    def results(self) -> list[Stage]:
+        return [*self.writes, *self.finals]
+
+
+@dataclass(eq=False)
+class HostCall:
+    """Calls a Python function on arrays of the inputs, then of the results for it to fill."""
+
+    function: Callable[..., None]
+    inputs: list[Stage]
+    results: list[Stage]
+
+
+def in_order(roots: Iterable[Stage], skip: Container[Stage] = ()) -> list[Stage]:
+    """`roots` and all that they read, sources first, without entering `skip`."""
     order: list[Stage] = []
     seen: set[Stage] = set()
     stack = [(stage, False) for stage in reversed(list(roots))]
@@ -90,7 +155,7 @@ def in_order(roots: Iterable[Stage]) -> list[Stage]:
         stage, finished = stack.pop()
         if finished:
             order.append(stage)
-        elif stage not in seen:
+        elif stage not in seen and stage not in skip:
             seen.add(stage)
             stack.append((stage, True))
             stack.extend((source, False) for source in reversed(stage.sources()))

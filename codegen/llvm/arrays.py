@@ -1,7 +1,7 @@
 """Routines that every entry shares: reading a call's arrays into the frame, and allocating new ones.
 
 A table describes each array by the words of `Row`, then its dimensions (-1 where one is a symbol).
-The entry's `bound` list holds the spare arena, then the cells.
+The entry's `bound` list holds the spare arena, the cells, then the function that makes host calls.
 """
 
 from enum import IntEnum

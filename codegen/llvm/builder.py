@@ -90,7 +90,8 @@ class Module:
         return Value(f"@{name}", "ptr")
 
     def text(self, name: str, content: str) -> Value:
-        self.globals.append(f'@{name} = private constant [{len(content) + 1} x i8] c"{content}\\00"')
+        definition = f'@{name} = private constant [{len(content) + 1} x i8] c"{content}\\00"'
+        self.globals += [definition] * (definition not in self.globals)
         return Value(f"@{name}", "ptr")
 
     def address_of(self, function: str) -> Value:
@@ -119,6 +120,7 @@ class Module:
 class Iteration:
     counter: Value
     carried: list[Value]  # assign the next values in the body; after the loop it holds the final ones
+    stop: Value | None = None  # assign a condition in the body to end the loop early
 
 
 class Builder:
@@ -221,6 +223,9 @@ class Builder:
         for other in others:
             first = self.op("and", first, other)
         return first
+
+    def any(self, mask: Value) -> Value:
+        return mask if mask.lanes == 1 else self.call(f"llvm.vector.reduce.or.{mask.suffix}", "bool", mask)
 
     def negate(self, condition: Value) -> Value:
         return self.op("xor", condition, 1)
@@ -330,7 +335,8 @@ class Builder:
         iteration = Iteration(current[0], current[1:])
         yield iteration
         following = [self.op("add nsw", current[0], step), *iteration.carried]
-        self.branch(self.compare(following[0], "slt", stop), body, done)
+        more = self.compare(following[0], "slt", stop)
+        self.branch(self.all(more, self.negate(iteration.stop)) if iteration.stop else more, body, done)
         merges = [
             f"phi {a.type} [{a.ref}, %{before}], [{b.ref}, %{self.block}]"
             for a, b in zip(initial, following, strict=True)

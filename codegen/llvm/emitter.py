@@ -1,28 +1,18 @@
-"""The loop tree as LLVM functions: one for each kernel, and `program`, which runs them in order."""
+"""The statements of a kernel as LLVM IR."""
 
 from collections.abc import Sequence
 
 from codegen.ir import loops
-from codegen.ir.loops import CHUNK, WORKER, Statement
-from codegen.ir.sizes import Index, Size, Symbol
-from codegen.ir.stages import PASSED, identity
-from codegen.llvm import float_mode
-from codegen.llvm.builder import Module, Value, constant
-from codegen.llvm.frame import CALLERS_FLOAT_MODE, CANCELLED, CANCELLED_STATUS, FAILED_VALUE, Frame
+from codegen.ir.loops import WORKER, Statement
+from codegen.ir.sizes import Index, Size
+from codegen.ir.stages import identity
+from codegen.llvm.builder import Iteration, Value
 from codegen.llvm.product import packer_name, product_name
 from codegen.llvm.scalar import INSTRUCTIONS
 from codegen.llvm.values import ValueEmitter
 
 
-def emit_program(module: Module, frame: Frame, body: Sequence[Statement]) -> None:
-    b = module.function("program", "int64", frame="ptr")
-    emitter = _ProgramEmitter(b, frame, b.parameters[0])
-    emitter.scratch = float_mode.scratch_word(b)
-    emitter.statements(body)
-    b.ret(0)
-
-
-class _KernelEmitter(ValueEmitter):
+class KernelEmitter(ValueEmitter):
     def statements(self, body: Sequence[Statement]) -> None:
         for statement in body:
             self.statement(statement)
@@ -50,6 +40,9 @@ class _KernelEmitter(ValueEmitter):
                 start = self.expr(identity(register.combine, register.dtype))
                 self.registers[register] = b.splat(start, register.lanes)
             case loops.Accumulate(register, value):
+                if register.combine == "last":
+                    self.registers[register] = self.expr(value)
+                    return
                 old = self.registers[register]
                 if register.combine == "add" and value.op == "mul" and value.is_float:
                     new = INSTRUCTIONS["fma"](b, *(b.splat(self.expr(x), old.lanes) for x in value.args), old)
@@ -94,12 +87,14 @@ class _KernelEmitter(ValueEmitter):
             return
         inside = list(loops.walk(loop.body))
         reset = {s.register for s in inside if isinstance(s, loops.Reset)}
-        carried = [s.register for s in inside if isinstance(s, loops.Accumulate) and s.register not in reset]
+        changed = dict.fromkeys(s.register for s in inside if isinstance(s, loops.Accumulate))
+        carried = [register for register in changed if register in self.registers and register not in reset]
         with self.level(), self.b.loop(first, last, step, [self.registers[r] for r in carried]) as iteration:
             self.registers.update(zip(carried, iteration.carried, strict=True))
             mask = self.b.first_lanes(self.b.sub(last, iteration.counter), loop.lanes) if masked else None
             self._body(loop, iteration.counter, mask)
             iteration.carried = [self.registers[register] for register in carried]
+            self._end_iteration(loop, iteration)
         self.registers.update(zip(carried, iteration.carried, strict=True))
 
     def _body(self, loop: loops.Loop, counter: Value, mask: Value | None) -> None:
@@ -111,46 +106,5 @@ class _KernelEmitter(ValueEmitter):
         self.statements(loop.body)
         self.vector, self.lanes, self.mask = outer
 
-
-class _ProgramEmitter(_KernelEmitter):
-    scratch: Value
-    flushing: bool | None = None  # the mode that the code so far has surely set
-
-    def statement(self, statement: Statement) -> None:
-        b = self.b
-        match statement:
-            case loops.Kernel():
-                self._kernel(statement)
-            case loops.Fail(buffer, number):
-                value = self.read(buffer, 0)
-                with b.when(b.compare(value, "ne", PASSED), returns=True):
-                    b.store(b.element(self.frame_pointer, FAILED_VALUE), value)
-                    b.ret(number + 1)
-            case _:
-                super().statement(statement)
-
-    def _body(self, loop: loops.Loop, counter: Value, mask: Value | None) -> None:
-        if isinstance(loop.counter, Symbol):
-            self.b.store(self.b.element(self.frame_pointer, self.frame.word_of(loop.counter)), counter)
-        super()._body(loop, counter, mask)
-
-    def _kernel(self, kernel: loops.Kernel) -> None:
-        b, frame = self.b, self.frame_pointer
-        inner = b.module.function(kernel.name, "void", frame="ptr", chunk="int64", worker="int64")
-        emitter = _KernelEmitter(inner, self.frame, inner.parameters[0])
-        emitter.bind(CHUNK, inner.parameters[1])
-        emitter.bind(WORKER, inner.parameters[2])
-        emitter.statements(kernel.body)
-        inner.ret()
-        if self.flushing != kernel.flush_denormals:
-            self.flushing = kernel.flush_denormals
-            mode = float_mode.with_flushing(b, b.item(frame, CALLERS_FLOAT_MODE), self.flushing)
-            float_mode.set_mode(b, self.scratch, mode)
-        polls = any(isinstance(statement, loops.Poll) for statement in loops.walk(kernel.body))
-        if kernel.chunks == 1:
-            b.call(kernel.name, "void", frame, 0, 0)
-        else:
-            function = b.module.address_of(kernel.name)
-            b.call("run_chunks", "void", function, frame, self.size(kernel.chunks), constant(polls))
-        if polls:
-            b.return_if(b.compare(b.item(frame, CANCELLED), "ne", 0), CANCELLED_STATUS)
+    def _end_iteration(self, loop: loops.Loop, iteration: Iteration) -> None:
+        """Only the program's own loops have anything to do here."""

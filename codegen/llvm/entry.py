@@ -9,9 +9,9 @@ from codegen.ir.stages import Program, Signature
 from codegen.llvm import float_mode, frame
 from codegen.llvm.arrays import list_item, table_row
 from codegen.llvm.builder import NULL, Builder, Module, Value, constant
-from codegen.llvm.emitter import emit_program
 from codegen.llvm.frame import Frame
 from codegen.llvm.pool import thread_count
+from codegen.llvm.program import emit_program
 from codegen.llvm.scalar import cast
 from codegen.llvm.values import ValueEmitter
 
@@ -44,6 +44,9 @@ def emit_entry(
         b.call("bind_arrays", "bool", words, inputs, arguments, argument_count, bound, len(supplied))
     )
     decline_unless(_bind_symbols(values, signature, loops))
+    b.store(
+        b.element(words, frame.HOST), list_item(b, bound, 1 + len(signature.cells) + len(signature.constants))
+    )
     b.store(b.element(words, frame.THREAD_COUNT), thread_count(b))
     for stage in program.outputs:
         for axis, size in enumerate(stage.shape):

@@ -6,8 +6,10 @@ from codegen.ir.loops import THREADS, Buffer, Loops
 from codegen.ir.sizes import Symbol
 from codegen.ir.stages import Stage
 
-THREAD_COUNT, CANCELLED, WORK_SINCE_POLL, THREAD_STATE, CALLERS_FLOAT_MODE, FAILED_VALUE, ARENA = range(7)
-ARRAYS = 7  # from here, a record for each array
+THREAD_COUNT, CANCELLED, WORK_SINCE_POLL, THREAD_STATE, CALLERS_FLOAT_MODE, FAILED_VALUE, ARENA, HOST = range(
+    8
+)
+ARRAYS = 8  # from here, a record for each array
 OBJECT, DATA, END, DIMS = range(4)  # the words of a record; the dimensions come last
 CANCELLED_STATUS = -1  # otherwise a program returns 0, or 1 plus the number of the check that failed
 

@@ -212,6 +212,34 @@ def _extreme(x: Expr, y: Expr, op: str) -> Expr:
     return x.apply(op, y)
 
 
+def threefry(key: Expr, counter: Expr) -> Expr:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011). Each uint64 holds two words, the first one low."""
+    (k0, k1), (x0, x1) = ((v.cast("uint32"), (v >> 32).cast("uint32")) for v in (key, counter))
+    keys = [k0, k1, k0 ^ k1 ^ 0x1BD11BDA]
+    x0, x1 = x0 + k0, x1 + k1
+    for block in range(1, 6):
+        for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            x0 = x0 + x1
+            x1 = ((x1 << bits) | (x1 >> 32 - bits)) ^ x0
+        x0, x1 = x0 + keys[block % 3], x1 + (keys[(block + 1) % 3] + block)
+    return x0.cast("uint64") | (x1.cast("uint64") << 32)
+
+
+def digamma(x: Expr) -> Expr:
+    """Reflect to positive arguments, step up by 10, and use the asymptotic series."""
+    wide = x.cast("float64")
+    z = select(wide < 0, 1 - wide, wide)
+    steps = sum((1 / (z + k) for k in range(1, 10)), 1 / abs(z))
+    r = 1 / ((z + 10) * (z + 10))
+    series = _horner(r, [1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12])
+    result = log(z + 10) - 0.5 / (z + 10) - r * series - steps
+    fraction = wide - wide.apply("rint")
+    reflected = select(
+        _equal(fraction, 0), z.like(math.nan), result - math.pi / (fraction * math.pi).apply("tan")
+    )
+    return select(wide < 0, reflected, select(_equal(wide, 0), -1 / wide, result)).cast(x.dtype)
+
+
 EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "exp": exp,
     "exp2": exp2,
@@ -225,6 +253,8 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "log1mexp": lambda x: select(x < -LN2, log1p(-exp(x)), log(-expm1(x))),
     "ldexp": ldexp,
     "pow": power,
+    "digamma": digamma,
+    "threefry": threefry,
     "floordiv": lambda x, y: _divmod(x, y)[0],
     "mod": lambda x, y: _divmod(x, y)[1],
     "leftshift": lambda x, y: _shift(x, y, "shl"),

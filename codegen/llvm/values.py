@@ -161,7 +161,7 @@ class ValueEmitter:
         if step == 0:
             pointer = self.pointer(buffer, offset)
             if mask:
-                pointer = b.select(across_lanes(b, "or", mask), pointer, self.frame_pointer)
+                pointer = b.select(b.any(mask), pointer, self.frame_pointer)
             value = b.load(pointer, dtype)
         elif step == 2 and self.b.target.free_masks:
             wanted = b.splat(mask or self.mask or constant(True, "bool"), self.lanes)
@@ -170,7 +170,10 @@ class ValueEmitter:
             pairs = b.load(self.pointer(buffer, offset), dtype, 2 * self.lanes, even)
             value = b.shuffle(pairs, pairs, range(0, 2 * self.lanes, 2))
         else:
-            value = b.load(self._addresses(buffer, offset, step), dtype, self.lanes, mask or self.mask)
+            pointer = self._addresses(buffer, offset, step)
+            if mask and step == 1:  # even with no lane to load, an unmapped address costs hundreds of cycles
+                pointer = b.select(b.any(mask), pointer, self.frame_pointer)
+            value = b.load(pointer, dtype, self.lanes, mask or self.mask)
         return cast(b, value, "bool") if buffer.dtype == "bool" else value
 
     def write(self, buffer: Buffer, offset: Size, value: Value) -> None:

@@ -77,7 +77,9 @@ class Blocks:
     def partial_layout(task: Task, result: View) -> View:
         """A chunk's result has its unrolled axes first, so that each is added to with whole vectors."""
         at = task.writes[0].at
-        order = sorted(range(len(at)), key=lambda axis: not isinstance(at[axis], int))
+        order = sorted(
+            range(len(at)), key=lambda axis: len(task.writes) == 1 or not isinstance(at[axis], int)
+        )
         return View(result.buffer, result.shape, 0, tuple(order))
 
     def partial(self, task: Task, result: View, additions: Size) -> tuple[Buffer, Size]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from codegen.ir.expr import Expr, Rewriter, postorder
 from codegen.ir.sizes import Index, Size, estimate
-from codegen.ir.stages import Program, Stage, elementwise
+from codegen.ir.stages import Stage, elementwise
 from codegen.schedule.cost import PARALLEL_WORK, price
 from codegen.schedule.tasks import Task, Write
 
@@ -42,6 +42,7 @@ class Nest:
 @dataclass
 class Group:
     rows: Size | None
+    when: Stage | None
     nests: list[Nest] = field(default_factory=list)
     made: dict[Stage, tuple[int, Task]] = field(
         default_factory=dict
@@ -55,6 +56,8 @@ class Group:
     def fitted(self, task: Task) -> Task | None:
         """`task`, perhaps divided along another loop, if its rows depend on no other row of this group."""
         if any(check in self.made for check in task.checks):
+            return None
+        if task.is_commit and any(other.is_commit and other.stage is task.stage for other in self.tasks):
             return None
         if self.rows is None:
             return task
@@ -107,16 +110,18 @@ def is_pointwise(writer: Task, load: Expr) -> bool:
     return writer.combine is None and load.at == writer.writes[0].at
 
 
-def fuse(tasks: list[Task], program: Program) -> list[Group]:
+def fuse(tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage]) -> list[Group]:
     """Greedy list scheduling: fill a group with every ready task that fits, then open the next."""
-    graph = _Dependencies(tasks, program)
+    graph = _Dependencies(tasks, updates, checks)
     waiting_for = {task: len(needs) for task, needs in graph.needs.items()}
     ready = [graph.entry(task) for task, count in waiting_for.items() if count == 0]
     groups: list[Group] = []
     while ready:
         heapq.heapify(ready)
         first = ready[0][-1]
-        group = Group(None if graph.is_small(first) or first.row is None else first.row.extent)
+        group = Group(
+            None if graph.is_small(first) or first.row is None else first.row.extent, first.stage.when
+        )
         refused: list[_Entry] = []
         while ready and len(group.nests) < _MAX_NESTS:
             entry = heapq.heappop(ready)
@@ -126,7 +131,7 @@ def fuse(tasks: list[Task], program: Program) -> list[Group]:
                 refused.append(entry)
                 continue
             for member in members:
-                group.add(member, graph.overwrites.get(member.stage))
+                group.add(member, member.stage if member.is_commit else graph.overwrites.get(member.stage))
             for dependent in graph.dependents[task]:
                 waiting_for[dependent] -= 1
                 if waiting_for[dependent] == 0:
@@ -141,6 +146,8 @@ def _admitted(group: Group, task: Task, graph: "_Dependencies") -> list[Task] | 
     """What must be added to run `task` in `group`, or None if it does not belong there."""
     members = [*graph.streams[task], task]
     if group.nests:
+        if task.stage.region or group.nests[0].tasks[0].stage.region or task.stage.when is not group.when:
+            return None
         if group.rows is None and not (graph.is_small(task) or (task.is_commit and group.gains_from(task))):
             return None
         if group.rows is not None and not any(map(group.gains_from, members)):
@@ -157,43 +164,42 @@ _Entry = tuple[bool, bool, int, int, Task]
 class _Dependencies:
     """What each task waits for. A streamed task is never scheduled alone: it comes with its readers."""
 
-    def __init__(self, tasks: list[Task], program: Program) -> None:
+    def __init__(self, tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage]) -> None:
         self.position = {task: position for position, task in enumerate(tasks)}
-        self.overwrites = {value: cell for cell, value in program.updates.items()} | {
-            c: c for c in program.updates
-        }
+        self.overwrites = {value: cell for cell, value in updates.items()}
         self.streams: dict[Task, list[Task]] = {}
         self.needs: dict[Task, dict[Task, None]] = {}
-        makers = {task.stage: task for task in tasks if not task.is_commit}
+        makers = {stage: task for task in tasks if not task.is_commit for stage in task.results}
         readers: dict[Stage, dict[Task, None]] = defaultdict(dict)
         for task in tasks:
             direct = [makers[load.source] for load in task.loads if load.source in makers]
             streams = [x for source in direct if source.is_streamed for x in (*self.streams[source], source)]
             self.streams[task] = list(dict.fromkeys(streams))
             if not task.is_streamed:
-                sources = [load.source for member in (*streams, task) for load in member.loads] + list(
-                    task.checks
-                )
+                sources = [load.source for member in (*streams, task) for load in member.loads]
+                sources += filter(None, [*task.checks, task.stage.when])
                 self.needs[task] = {
                     makers[x]: None for x in sources if x in makers and not makers[x].is_streamed
                 }
                 for source in sources:
                     readers[source][task] = None
         # Whatever can fail or be interrupted comes before the first write to the state.
-        long = [task for task in self.needs if not task.is_commit and self.work(task) >= _LONG_WORK]
+        long = [x for x in self.needs if not x.is_commit and (x.stage.region or self.work(x) >= _LONG_WORK)]
+        previous: dict[Stage, Task] = {}
         self.dependents: dict[Task, list[Task]] = defaultdict(list)
         for task, needs in self.needs.items():
             if task.is_commit:
-                needs.update(dict.fromkeys([*readers[task.stage], *long]))
+                needs.update(dict.fromkeys([*readers[task.stage], *long, previous.get(task.stage, task)]))
                 needs.pop(task, None)
+                previous[task.stage] = task
             for source in needs:
                 self.dependents[source].append(task)
         # Tasks that only feed results wait, so that they find others to fuse with and can write in place.
         self.is_final: dict[Task, bool] = {}
         for task in reversed(self.needs):
-            users = [user for user in readers[task.stage] if not task.is_commit]
-            self.is_final[task] = all(self.is_final[user] and user.combine is None for user in users)
-        self.is_final.update({makers[check]: False for check in program.checks})
+            users = [user for stage in task.results for user in readers[stage] if not task.is_commit]
+            self.is_final[task] = all(self.is_final[x] and not (x.combine or x.stage.region) for x in users)
+        self.is_final.update({makers[check]: False for check in checks})
 
     def work(self, task: Task) -> int:
         return sum(estimate(member.work) for member in (*self.streams[task], task))

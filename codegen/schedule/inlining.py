@@ -1,32 +1,13 @@
-"""Substituting one stage into another, and the inlining that is always right: views and short reductions."""
+"""The inlining that is always right: views and short reductions."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from codegen.ir.expr import Expr, Rewriter, const, fma, make
-from codegen.ir.sizes import Index, Size, free_in, indices, volume
-from codegen.ir.stages import Stage, elementwise, identity, in_order, loops_of
+from codegen.ir.expr import Expr, Rewriter, const, fma
+from codegen.ir.sizes import Call, Index, Size, atoms, free_in, indices, volume
+from codegen.ir.stages import Stage, elementwise, identity, in_order, inline, is_view, loops_of
 from codegen.schedule.cost import SMALL, long_loops
-
-
-def inline(definition: Stage, load: Expr) -> Expr:
-    """The body of the elementwise `definition` at the position that `load` reads."""
-    assert definition.body is not None
-    mapping = {old: new for old, new in zip(definition.at, load.at, strict=True) if isinstance(old, Index)}
-    if not load.args:
-        return Rewriter(mapping)(definition.body)
-    # The position may be out of bounds, so the loads that depend on it take over the condition.
-    risky = {old for old, new in mapping.items() if not (isinstance(new, Index) and new.extent == old.extent)}
-    marker = make("condition", "bool")
-
-    def guard(inner: Expr) -> Expr:
-        if inner.free.isdisjoint(risky):
-            return inner
-        guarded: Expr = inner.source.load(inner.at, inner.args[0] & marker if inner.args else marker)
-        return guarded
-
-    return Rewriter(mapping, known={marker: load.args[0]})(Rewriter(on_load=guard)(definition.body))
 
 
 def unrollings(loops: Sequence[Index]) -> Iterator[dict[Index, Size]]:
@@ -43,23 +24,25 @@ def combined(combine: str, values: Sequence[Expr]) -> Expr:
     return result
 
 
+def divides(load: Expr) -> bool:
+    """Whether a position is a quotient of indices, as when a reshape merges axes."""
+    return any(isinstance(atom, Call) and atom.free for position in load.at for atom in atoms(position))
+
+
 def reduced_loops(stage: Stage) -> list[Index]:
     kept = frozenset().union(*map(free_in, stage.at))
     return [loop for loop in stage.loops if loop not in kept]
 
 
-def is_view(stage: Stage) -> bool:
-    body = stage.body
-    return body is not None and stage.combine is None and not body.children
-
-
-def simplified(results: Sequence[Stage]) -> dict[Stage, Stage]:
+def simplified(results: Iterable[Stage]) -> dict[Stage, Stage]:
     """A definition for each stage, sources first, that reads through views and has no short reduction."""
     definitions: dict[Stage, Stage] = {}
 
     def through_view(load: Expr) -> Expr:
         source = definitions[load.source]
-        return inline(source, load) if is_view(source) else load
+        # Divisions within divisions would grow without bound along a chain of reshapes.
+        is_tangled = source.body is not None and divides(load) and divides(source.body)
+        return inline(source, load) if is_view(source) and not is_tangled else load
 
     see_through = Rewriter(on_load=through_view)
     for stage in in_order(results):
@@ -69,7 +52,7 @@ def simplified(results: Sequence[Stage]) -> dict[Stage, Stage]:
                 replace(stage, body=see_through(stage.body), at=see_through.sizes(stage.at))
             )
             if core := _without_repeats(definition):
-                definitions[core[0]] = core[0]
+                core[0].when, definitions[core[0]] = stage.when, core[0]
                 definition = core[1]
         definitions[stage] = definition
     return definitions
@@ -96,7 +79,12 @@ def _unrolled(stage: Stage) -> Stage:
 def _without_repeats(stage: Stage) -> tuple[Stage, Stage] | None:
     """Split a stage that ignores some of its indices into a smaller one and a view of that."""
     assert stage.body is not None
-    if stage.combine is not None or is_view(stage) or len(stage.body.free) == len(stage.loops):
+    if (
+        stage.combine is not None
+        or stage.keeps_layout
+        or is_view(stage)
+        or len(stage.body.free) == len(stage.loops)
+    ):
         return None
     used = [loop for loop in stage.loops if loop in stage.body.free]
     shape = [loop.extent for loop in used]

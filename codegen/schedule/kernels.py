@@ -33,7 +33,7 @@ class KernelBuilder:
                 views[task.stage] = whole(task.stage)
 
     def build(self, name: str, interruptible: bool, flush_denormals: bool) -> Iterator[Kernel]:
-        flush = flush_denormals and self._is_single_precision()
+        flush = self._flushes(flush_denormals)
         body = [statement for nest in self.group.nests for statement in self._nest(nest)]
         if self.blocks is None:
             yield Kernel(name, tuple(body), 1, flush)
@@ -126,7 +126,8 @@ class KernelBuilder:
 
         before: list[Statement] = []
         result = matrix(self._written(task), at, rows, columns)
-        found = self._accumulator(task, volume(x.trips for x in repeats if x.counter not in at), before, [])
+        additions = volume(x.trips for x in repeats if x.counter not in at)
+        found = (result.buffer, 0) if task.base else self._accumulator(task, additions, before, [])
         statement: Statement = loops.Product(
             replace(result, buffer=found[0], offset=result.offset + found[1]) if found else result,
             matrix(self.views[product.left.source], product.left.at, rows, depth),
@@ -139,9 +140,12 @@ class KernelBuilder:
             statement = Loop(loop.counter, loop.start, loop.stop, (statement,))
         return [*before, statement]
 
-    def _is_single_precision(self) -> bool:
+    def _flushes(self, wanted: bool) -> bool | None:
         """Flushing subnormals applies to both float types at once, so float64 work must rule it out."""
         tasks = self.group.tasks
         dtypes = {x.dtype for x in postorder(value for task in tasks for _, value in task.writes) if x.free}
         dtypes.update(task.stage.dtype for task in tasks)
-        return "float32" in dtypes and "float64" not in dtypes
+        if "float64" in dtypes or "float32" in dtypes:
+            return wanted and "float64" not in dtypes
+        exprs = postorder(value for task in tasks for _, value in task.writes)
+        return False if any(expr.is_float for expr in exprs) else None

@@ -49,6 +49,7 @@ def homes(groups: Sequence[Group], external: set[Stage]) -> list[dict[Stage, Hom
     escapes = set(external)
     for group in groups:
         made = {task.stage for task in group.tasks}
+        escapes.update(filter(None, [group.when]))
         escapes.update(load.source for task in group.tasks for load in task.loads if load.source not in made)
     # A scatter and its base share their storage.
     for task in reversed([task for group in groups for task in group.tasks if task.base]):
@@ -109,7 +110,9 @@ def buffers_in(body: Sequence[loops.Statement]) -> Iterator[Buffer]:
         if expr.op == "read":
             yield expr.source
     for statement in statements:
-        if isinstance(statement, loops.Store | loops.Fail):
+        if isinstance(statement, loops.Store | loops.Fail | loops.When):
             yield statement.buffer
+        elif isinstance(statement, loops.Call):
+            yield from (buffer for buffer, _, _ in statement.arrays)
         elif isinstance(statement, loops.Product):
             yield from (matrix.buffer for matrix in (statement.result, statement.left, statement.right))

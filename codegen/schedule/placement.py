@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from codegen.ir.expr import Expr, Rewriter, fma, loads_in, postorder
-from codegen.ir.sizes import Call, Index, atoms, estimate, free_in, lookups_in
-from codegen.ir.stages import Program, Stage
+from codegen.ir.sizes import Index, estimate, flatten, free_in, lookups_in
+from codegen.ir.stages import Stage, inline
 from codegen.schedule.cost import SMALL, cost, elements, long_loops
-from codegen.schedule.inlining import inline, reduced_loops, simplified
+from codegen.schedule.inlining import divides, reduced_loops, simplified
 from codegen.schedule.tasks import product_loops
 
 _MAX_INLINE_COST = 400  # bounds code size, and the recomputation along a long chain
@@ -40,9 +40,9 @@ class _Demand:
     feeds_product: bool = False
 
 
-def place(program: Program, stored: dict[Stage, str]) -> Placement:
+def place(stored: dict[Stage, str]) -> Placement:
     """`stored` holds the stages that must be in memory, each with the reason."""
-    definitions = _live(simplified([*stored, *program.results()]), [*stored, *program.results()])
+    definitions = _live(simplified(stored), list(stored))
     loads = {stage: _loads(definition) for stage, definition in definitions.items()}
     high_order = _high_order(definitions, loads, stored)
     placement = Placement(products={s for s, d in definitions.items() if _is_wide_product(d, high_order)})
@@ -51,6 +51,7 @@ def place(program: Program, stored: dict[Stage, str]) -> Placement:
     axis_orders: dict[Stage, list[int]] = {}
     for stage, definition in definitions.items():
         if definition.body is None:
+            placement.definitions |= {stage: definition} if stage.region else {}
             continue
         loops = _in_memory_order(definition, loads[stage], axis_orders)
         definition = _with_sources_inlined(definition, inlined, demands)
@@ -133,12 +134,14 @@ def _high_order(
 
 def _is_wide_product(definition: Stage, high_order: set[Stage]) -> bool:
     """Whether the register tile should run this. A narrow product fuses better as a plain reduction."""
-    if definition.combine != "add" or definition.base or definition.body is None:
+    if definition.combine != "add" or definition.body is None:
         return False
-    product = product_loops(definition.loops, definition.at, definition.body)
+    product = product_loops(definition.loops, flatten(definition.at, definition.shape), definition.body)
     if product is None or elements(loop.extent for loop in definition.loops) < _MIN_PRODUCT_WORK:
         return False
     narrowest = min(estimate(product.rows.extent), estimate(product.columns.extent))
+    if len(definition.loops) > 4:  # a convolution: its many loops would make a poor nest
+        return estimate(product.columns.extent) > SMALL // 2
     computed = product.left.source in high_order or product.right.source in high_order
     return narrowest > (SMALL if computed else SMALL // 2)
 
@@ -157,7 +160,9 @@ def _demands(
             demand.repeats = max(demand.repeats, reads)
             demand.copies = max(demand.copies, copies[load.source])
             demand.feeds_product |= stage in products
-            if any(isinstance(atom, Call) and atom.free for position in load.at for atom in atoms(position)):
+            if load.source.when not in (None, stage.when):
+                demand.needs_memory = "it is computed only under a condition"
+            if divides(load):
                 demand.needs_memory = "a reshape merges its axes, which is free only in memory"
     return demands
 

@@ -2,16 +2,22 @@
 
 from dataclasses import dataclass, replace
 
-from codegen.ir.loops import Fail, Loops, Statement
-from codegen.ir.sizes import Size
-from codegen.ir.stages import Program, Stage, in_order
+from codegen.ir import loops
+from codegen.ir.loops import Loop, Loops, Statement, read
+from codegen.ir.sizes import Size, Symbol, maximum, minimum, volume
+from codegen.ir.stages import HostCall, Program, Repeat, Stage, in_order
 from codegen.ir.verifier import verify
-from codegen.schedule.fusion import fuse
+from codegen.schedule.fusion import Group, fuse
+from codegen.schedule.in_place import scatters_in_place
 from codegen.schedule.kernels import KernelBuilder
 from codegen.schedule.memory import View, homes, plan_arena, whole
 from codegen.schedule.placement import place
-from codegen.schedule.shaping import commit, shape_tasks
+from codegen.schedule.scalars import with_scalars_in_registers
+from codegen.schedule.shaping import commits, shape_tasks
 from codegen.target import Target
+
+_WORK_BETWEEN_POLLS = 1 << 20
+_STEP_OVERHEAD = 64  # scalar code does far less in a cycle than the vector code that work is counted in
 
 
 @dataclass(frozen=True)
@@ -24,51 +30,104 @@ def schedule(program: Program, supplied: list[Stage], target: Target, flush_deno
     views = {stage: whole(stage) for stage in [*supplied, *program.outputs]}
     external = {stage: view.buffer for stage, view in views.items()}
     scheduler = _Scheduler(target, flush_denormals)
-    body = scheduler.statements(program, views)
+    body, work = scheduler.statements(program, views, interruptible=True, is_step=False)
     arena, slots = plan_arena(body, set(external.values()))
-    return Schedule(Loops(tuple(body), external, arena, slots, scheduler.work), scheduler.reasons)
+    return Schedule(Loops(tuple(body), external, arena, slots, work), scheduler.reasons)
 
 
 class _Scheduler:
     def __init__(self, target: Target, flush_denormals: bool) -> None:
         self.target, self.flush_denormals = target, flush_denormals
         self.reasons: dict[Stage, str] = {}
-        self.work: Size = 0
         self.kernels = 0
 
-    def statements(self, program: Program, views: dict[Stage, View]) -> list[Statement]:
-        stages = in_order(program.results())
-        for stage in stages:
-            verify(stage)
-        scatters = [stage for stage in stages if stage.base is not None]
-        stored = {stage.base: "a scatter starts from it" for stage in scatters if stage.base}
-        stored |= dict.fromkeys(scatters, "a scatter")
-        stored |= dict.fromkeys(program.updates.values(), "an update")
-        stored |= dict.fromkeys(program.checks, "a check") | dict.fromkeys(program.outputs, "an output")
-        placement = place(program, stored)
-        tasks = shape_tasks(placement)
-        tasks += [
-            replace(commit(cell, value), checks=tuple(program.checks))
-            for cell, value in program.updates.items()
-        ]
-        groups = fuse(tasks, program)
-        # A scatter into an output starts there.
-        for stage in reversed(scatters):
-            if stage in views and stage.base is not None:
-                views[stage.base] = views[stage]
+    def statements(
+        self, program: Program, views: dict[Stage, View], interruptible: bool, is_step: bool
+    ) -> tuple[list[Statement], Size]:
+        """The code of `program` and its work. `views` starts with the supplied stages and the outputs."""
+        groups = self._groups(program)
+        for task in reversed([task for group in groups for task in group.tasks if not task.is_commit]):
+            for result, start in task.continues.items():
+                if result in views:
+                    views[start] = views[result]  # work that ends in an output starts there
         body: list[Statement] = []
-        interruptible = True
-        self.reasons |= placement.reasons
+        work: Size = 0
         for group, places in zip(groups, homes(groups, {*views, *program.checks}), strict=True):
-            interruptible &= not any(task.is_commit for task in group.tasks)
-            builder = KernelBuilder(group, places, views, self.target)
-            name, self.kernels = f"k{self.kernels}", self.kernels + 1
-            body += builder.build(name, interruptible, self.flush_denormals)
-            body += [
-                Fail(views[check].buffer, n) for n, check in enumerate(program.checks) if check in places
-            ]
-            self.work += sum(task.work for task in group.tasks)
-            for stage, home in places.items():
-                if stage in self.reasons:
-                    self.reasons[stage] += f"; {name} has it {home.value}"
-        return body
+            interruptible &= is_step or not any(task.is_commit for task in group.tasks)
+            region = group.tasks[0].stage.region
+            part: list[Statement]
+            if isinstance(region, Repeat):
+                part, cost = self._repeat(region, views, interruptible)
+            elif isinstance(region, HostCall):
+                part, cost = [_call(region, views)], 0
+            else:
+                name, self.kernels = f"k{self.kernels}", self.kernels + 1
+                builder = KernelBuilder(group, places, views, self.target)
+                kernels = builder.build(name, interruptible, self.flush_denormals)
+                part = [replace(kernel, inline=is_step and group.rows is None) for kernel in kernels]
+                part += [
+                    loops.Fail(views[x].buffer, number) for x, number in program.checks.items() if x in places
+                ]
+                cost = sum(task.work for task in group.tasks)
+                for stage in self.reasons.keys() & places:
+                    self.reasons[stage] += f"; {name} has it {places[stage].value}"
+            body += part if group.when is None else [loops.When(views[group.when].buffer, tuple(part))]
+            work += cost
+        return body, work
+
+    def _groups(self, program: Program) -> list[Group]:
+        in_place = scatters_in_place(program)
+        updates = {cell: value for cell, value in program.updates.items() if cell not in in_place}
+        operands = [
+            x for cell, chain in in_place.items() for s in chain for x in s.sources() if x is not cell
+        ]
+        stored = dict.fromkeys(operands, "an update in place scatters it")
+        stored |= dict.fromkeys(updates.values(), "an update")
+        stored |= dict.fromkeys(program.checks, "a check") | dict.fromkeys(program.outputs, "an output")
+        for stage in in_order(stored):
+            verify(stage)
+            stored |= {
+                source: reason for source, reason in _stored_for(stage).items() if source not in stored
+            }
+        placement = place(stored)
+        tasks = shape_tasks(placement) + commits(updates, in_place, tuple(program.checks))
+        self.reasons |= placement.reasons
+        return fuse(tasks, updates, list(program.checks))
+
+    def _repeat(
+        self, region: Repeat, views: dict[Stage, View], interruptible: bool
+    ) -> tuple[list[Statement], Size]:
+        inner = {stage: views[outer] for stage, outer in region.reads.items()}
+        for outer, stage in region.writes.items():
+            view = views.setdefault(outer, whole(outer))
+            row = region.position * volume(stage.shape) if len(outer.shape) > len(stage.shape) else 0
+            inner[stage] = View(view.buffer, stage.shape, view.start + row)
+        views.update({outer: inner[cell] for outer, cell in region.finals.items()})
+        if region.stop is not None:
+            inner[region.stop] = whole(region.stop)
+        step, work = self.statements(region.step, inner, interruptible, is_step=True)
+        if region.stop is not None:
+            step.append(loops.Scope((loops.StopIf(read(inner[region.stop].buffer, 0)),)))
+        work += _STEP_OVERHEAD
+        first, length = Symbol("steps"), maximum(_WORK_BETWEEN_POLLS // work, 1)
+        steps = Loop(region.counter, first, minimum(first + length, region.count), tuple(step))
+        polled = (loops.Poll(work * length), steps) if interruptible else (steps,)
+        loop = with_scalars_in_registers(Loop(first, 0, region.count, polled, length, stoppable=True))
+        return loop, work * region.count
+
+
+def _stored_for(stage: Stage) -> dict[Stage, str]:
+    """What must be in memory for this stage to run."""
+    needs = dict.fromkeys(stage.region.inputs if stage.region else (), "a loop or a host call reads it")
+    if stage.base is not None:
+        needs |= {stage.base: "a scatter starts from it", stage: "a scatter"}
+    if stage.keeps_layout:
+        needs[stage] = "a product needs this layout"
+    return needs | ({stage.when: "a condition"} if stage.when else {})
+
+
+def _call(region: HostCall, views: dict[Stage, View]) -> Statement:
+    for stage in region.results:
+        views.setdefault(stage, whole(stage))
+    arrays = [(views[x].buffer, views[x].start, x.shape) for x in (*region.inputs, *region.results)]
+    return loops.Call(region.function, tuple(arrays))

@@ -18,8 +18,14 @@ _FEW_ROWS = 256
 def shape_tasks(placement: Placement) -> list[Task]:
     """The tasks, sources first."""
     tasks: list[Task] = []
+    regions = set()
     repacked: dict[tuple[Stage, int], Stage] = {}
     for stage, definition in placement.definitions.items():
+        if stage.region is not None:
+            if stage.region not in regions:
+                regions.add(stage.region)
+                tasks.append(Task(stage, (), ()))
+            continue
         task = task_for(stage, definition, stage in placement.products)
         known = len(repacked)
         if not task.is_product:
@@ -31,9 +37,13 @@ def shape_tasks(placement: Placement) -> list[Task]:
     return _with_streams(tasks, placement)
 
 
-def commit(cell: Stage, value: Stage) -> Task:
-    """The task that copies `value` into `cell`. Fused with the value's own task, it is an update in place."""
-    return replace(task_for(cell, copy_of(value)), is_commit=True)
+def commits(
+    updates: dict[Stage, Stage], scatters: dict[Stage, list[Stage]], checks: tuple[Stage, ...]
+) -> list[Task]:
+    """The tasks that write the cells. A copy that fuses with its value's own task is an update in place."""
+    writes = [(cell, copy_of(value)) for cell, value in updates.items()]
+    writes += [(cell, scatter) for cell, chain in scatters.items() for scatter in chain]
+    return [replace(task_for(cell, definition), is_commit=True, checks=checks) for cell, definition in writes]
 
 
 def task_for(stage: Stage, definition: Stage, is_product: bool = False) -> Task:
@@ -62,9 +72,9 @@ def _natural_row(task: Task) -> Index | None:
         return next((loop for loop in task.loops[:1] if loop in at), None)
     if task.is_product:
         rows, columns, depth = (estimate(loop.extent) for loop in task.product[:3])
-        batches = [loop for loop in long_loops(task.loops) if loop not in task.product[:3]]
+        batches = [loop for loop in task.loops if loop not in task.product[:3] and estimate(loop.extent) >= 4]
         if batches:
-            return batches[0]
+            return min(batches, key=lambda loop: loop not in at)
         if depth >= 8 * _FEW_ROWS and max(rows, columns) < 128:
             return task.product.depth
         # With few rows, each thread should read only its own columns of the large right operand.
@@ -104,6 +114,7 @@ def _with_thin_operands_repacked(
             shape = [source.shape[axis] for axis in order]
             body = source.load([indices(shape)[order.index(axis)] for axis in range(len(order))])
             copies[source, axes[0]] = elementwise(f"{source.name}.T", shape, body, source.origin)
+            copies[source, axes[0]].when = source.when
         return copies[source, axes[0]].load([load.at[axis] for axis in order], *load.args)
 
     return replace(task, writes=task.rewritten(Rewriter(on_load=repack)))
@@ -126,7 +137,7 @@ def _with_streams(tasks: list[Task], placement: Placement) -> list[Task]:
                 versions = _streams(task, wanted, readers[task.stage])
         for version in versions:
             streamed = [load for load in version.loads if load.source in placement.streamable]
-            if streamed and not version.is_streamed and version.base is None:
+            if streamed and not version.is_streamed and version.base is None and version.loops:
                 version.row = next(
                     (at for at in streamed[0].at if at in long_loops(version.loops)), version.row
                 )

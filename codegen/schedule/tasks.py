@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from codegen.ir.expr import Expr, Rewriter, loads_in
-from codegen.ir.sizes import Index, Size, free_in, lookups_in, stride, volume
-from codegen.ir.stages import Stage
+from codegen.ir.sizes import Index, Size, estimate, flatten, indices, lookups_in, stride, volume
+from codegen.ir.stages import Repeat, Stage
 from codegen.schedule.cost import cost
 
 
@@ -38,13 +38,14 @@ class Task:
     is_product: bool = False
     is_streamed: bool = False  # computed again, a block of rows at a time, by each kernel that needs it
     is_commit: bool = False  # overwrites a supplied stage
-    checks: tuple[Stage, ...] = ()
+    checks: tuple[Stage, ...] = ()  # these come from an earlier kernel
 
     @cached_property
     def loads(self) -> list[Expr]:
+        if self.stage.region:
+            return [source.load(indices(source.shape)) for source in self.stage.region.inputs]
         loads = loads_in(expr for at, value in self.writes for expr in (value, *lookups_in(at)))
-        is_own = self.base is None or self.is_commit
-        return loads if is_own or self.base is None else [*loads, self.base.load(self.writes[0].at)]
+        return loads if self.base is None or self.is_commit else [*loads, self.base.load(self.writes[0].at)]
 
     @cached_property
     def cost(self) -> int:
@@ -61,8 +62,21 @@ class Task:
         return next((axis for axis, position in enumerate(at) if position is self.row), None)
 
     @property
+    def results(self) -> list[Stage]:
+        return self.stage.region.results if self.stage.region and not self.is_commit else [self.stage]
+
+    @property
+    def continues(self) -> dict[Stage, Stage]:
+        """Each result that is computed in the memory of another stage, and that stage."""
+        if isinstance(region := self.stage.region, Repeat):
+            return {final: region.reads[carry] for final, carry in region.finals.items()}
+        return {self.stage: self.base} if self.base else {}
+
+    @cached_property
     def product(self) -> ProductLoops:
-        product = product_loops(self.loops, *self.writes[0])
+        product = product_loops(
+            self.loops, flatten(self.writes[0].at, self.stage.shape), self.writes[0].value
+        )
         assert product is not None
         return product
 
@@ -70,19 +84,22 @@ class Task:
         return tuple(Write(rewrite.sizes(at), rewrite(value)) for at, value in self.writes)
 
 
-def product_loops(loops: tuple[Index, ...], at: tuple[Size, ...], body: Expr) -> ProductLoops | None:
-    """The roles of the loops, if summing `body` into `at` is a product of two strided matrices."""
+def product_loops(loops: tuple[Index, ...], result: Size, body: Expr) -> ProductLoops | None:
+    """The roles of the loops, if summing `body` at the offset `result` is a product of strided matrices."""
     if body.op != "mul" or not body.is_float or not all(x.op == "load" and not x.children for x in body.args):
         return None
-    kept = [position for position in at if free_in(position)]
-    if len(kept) < 2 or not isinstance(columns := kept[-1], Index):
-        return None
+    columns = next((loop for loop in loops if stride(result, loop) == 1), None)
     left, right = body.args if columns in body.args[1].free else body.args[::-1]
-    rows = [loop for loop in loops if loop in kept and loop in left.free - right.free]
-    depths = [loop for loop in loops if loop not in kept and loop in left.free & right.free]
-    if columns not in right.free - left.free or not rows or not depths:
+    offsets = [result, *(flatten(load.at, load.source.shape) for load in (left, right))]
+
+    def longest(*walks: bool) -> Index | None:
+        """Of the loops that move exactly these of the result, the left and the right."""
+        steps = {loop: [stride(offset, loop) for offset in offsets] for loop in reversed(loops)}
+        fitting = [loop for loop, s in steps.items() if None not in s and tuple(x != 0 for x in s) == walks]
+        return max(fitting, key=lambda loop: estimate(loop.extent), default=None)
+
+    rows, depth = longest(True, True, False), longest(False, True, True)
+    if columns is None or rows is None or depth is None or lookups_in([result]):
         return None
-    roles = (rows[-1], columns, depths[-1])
-    if any(stride(position, loop) is None for position in left.at + right.at for loop in roles):
-        return None
-    return ProductLoops(*roles, left, right)
+    is_strided = stride(offsets[1], columns) == 0 and stride(offsets[2], columns) not in (None, 0)
+    return ProductLoops(rows, columns, depth, left, right) if is_strided else None

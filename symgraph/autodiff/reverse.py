@@ -1,17 +1,15 @@
 """Reverse-mode differentiation. It builds a graph, so it applies to its own results: any order comes free."""
 
 import warnings
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
-from symgraph.graph.origin import inheriting
+from symgraph.autodiff.backpropagation import backpropagate
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Variable, constant, rejection
 from symgraph.ops.base import as_variable, convert
-from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.scalar import MASKING, Masked
+from symgraph.ops.gradients import DisconnectedGrad
 from symgraph.ops.views import SpecifyShape, filled_like, sizes_of
-from symgraph.rewrites.engine import Phase, apply_rules
 
 
 class DisconnectedInputError(ValueError):
@@ -50,7 +48,7 @@ def grad(
             raise rejection("cannot differentiate with respect to {0}: it is not a float", x, kind=TypeError)
     seeds = _seeds(cost, known_grads or {})
     found = backpropagate(seeds, targets, set(consider_constant or ()), fixed=set(known_grads or ()))
-    ancestors = set(toposort(seeds)) if len(found) < len(targets) else found
+    ancestors = set(toposort(seeds, inputs_of=_connected_inputs)) if len(found) < len(targets) else found
     results: list[Variable | None] = []
     for x in targets:
         if x not in ancestors and disconnected_inputs != "ignore":
@@ -83,64 +81,5 @@ def _seeds(cost: Variable | None, known_grads: Mapping[Variable, Any]) -> dict[V
     return seeds
 
 
-def backpropagate(
-    seeds: Mapping[Variable, Variable],
-    targets: Sequence[Variable],
-    constants: Set[Variable] = frozenset(),
-    fixed: Set[Variable] = frozenset(),
-) -> dict[Variable, Variable]:
-    """The cotangent of each target that gets one. The nodes in `fixed` keep their seeds and gain nothing."""
-    visible = {*targets, *constants, *seeds}
-    stable_forms: dict[Variable, Variable] = {}
-
-    def inputs_of(node: Variable) -> Sequence[Variable]:
-        if node.dtype not in FLOATS:
-            return ()
-        form = apply_rules(node, [Phase.STABILIZE, Phase.DIFFERENTIATE])
-        if form is None or not visible.isdisjoint(_bypassed(node, form)):
-            return node.inputs
-        stable_forms[node] = form
-        return [form]
-
-    order = toposort(seeds, constants, inputs_of)
-    wanted = set(targets)
-    for node in order:
-        sources = [stable_forms[node]] if node in stable_forms else node.inputs
-        if node.dtype in FLOATS and node not in constants and not wanted.isdisjoint(sources):
-            wanted.add(node)
-    cotangents = dict(seeds)
-    masked: set[Variable] = set()  # nodes whose cotangent may have zeros from a branch not taken
-    for node in reversed(order):
-        if node.op is None or node not in wanted or node not in cotangents or node in constants:
-            continue
-        with inheriting(node.origin):
-            g = cotangents[node]
-            parts = (
-                [(stable_forms[node], g)]
-                if node in stable_forms
-                else _pull_back(node, g, wanted, node in masked)
-            )
-            for x, part in parts:
-                if x not in fixed:
-                    part = convert(part, x.dtype)
-                    cotangents[x] = cotangents[x] + part if x in cotangents else part
-                if node in masked or node.op in MASKING:
-                    masked.add(x)
-    return {x: cotangents[x] for x in targets if x in cotangents}
-
-
-def _pull_back(
-    node: Variable, g: Variable, wanted: Set[Variable], is_masked: bool
-) -> list[tuple[Variable, Variable]]:
-    assert node.op is not None
-    given: Any = Masked(g) if is_masked and isinstance(node.op, Elemwise) else g
-    parts = [
-        (x, node.op.grad(given, node, position)) for position, x in enumerate(node.inputs) if x in wanted
-    ]
-    return [(x, part) for x, part in parts if part is not None]
-
-
-def _bypassed(node: Variable, form: Variable) -> list[Variable]:
-    """The user's nodes between `node` and the operands of its stable form: its gradient would skip them."""
-    operands = set(toposort([form], inputs_of=lambda x: x.inputs if x.serial > node.serial else ()))
-    return [x for x in toposort(node.inputs, operands) if x not in operands]
+def _connected_inputs(node: Variable) -> Sequence[Variable]:
+    return () if isinstance(node.op, DisconnectedGrad) else node.inputs

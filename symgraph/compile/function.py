@@ -33,7 +33,7 @@ class In:
 @dataclass(frozen=True)
 class Stats:
     variants: int = 0  # compilations so far
-    kernels: int = 0  # of the variant used last
+    kernels: int = 0  # of the newest variant
     scratch_bytes: int = 0  # the size of its arena
 
 
@@ -53,7 +53,7 @@ class Function:
         name: str | None,
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
-        self.name, self.mode = name, mode
+        self.name, self.mode, self._flushes = name, mode, config.flush_denormals
         self._definition, self._inputs, self._layout = definition, inputs, layout
         self._entry: Callable[..., Any] = _decline
         self._program: NativeProgram | NumpyProgram
@@ -117,7 +117,7 @@ class Function:
         program = self._program
         if isinstance(program, NumpyProgram) or not program.variants:
             return Stats()
-        executable = program.variants[0].executable
+        executable = program.variants[-1].executable
         return Stats(program.compilations, executable.kernels, executable.scratch_bytes)
 
     def explain(self, *sections: str) -> str:
@@ -128,7 +128,7 @@ class Function:
         program = self._program
         found = program.sections()
         if "assembly" in sections and not isinstance(program, NumpyProgram) and program.variants:
-            found["assembly"] = program.variants[0].executable.assembly()
+            found["assembly"] = program.variants[-1].executable.assembly()
         if missing := [name for name in sections if name not in found]:
             later = (
                 "" if self.stats.variants or self.mode == "numpy" else "; the rest come with the first call"
@@ -142,7 +142,16 @@ class Function:
             {**vars(option), "variable": x} for option, x in zip(self._inputs, definition.inputs, strict=True)
         ]
         outputs, updates = definition.outputs, list(definition.updates.items())
-        return load_function, (VERSION, options, outputs, updates, self._layout, self.mode, self.name)
+        return load_function, (
+            VERSION,
+            options,
+            outputs,
+            updates,
+            self._layout,
+            self.mode,
+            self.name,
+            self._flushes,
+        )
 
 
 def load_function(
@@ -153,13 +162,15 @@ def load_function(
     layout: Any,
     mode: str,
     name: str | None,
+    flushes: bool,
 ) -> Function:
     """Stored pickles name this function: keep it where it is."""
     check_version(version)
     inputs = [In(**option) for option in options]
-    return Function(
-        Definition([x.variable for x in inputs], outputs, dict(updates)), inputs, layout, mode, name
-    )
+    with config.change_flags(flush_denormals=flushes):
+        return Function(
+            Definition([x.variable for x in inputs], outputs, dict(updates)), inputs, layout, mode, name
+        )
 
 
 def function(

@@ -1,18 +1,17 @@
-"""Each op as index stages: what is element [i, j, ...]? Nothing here decides what is stored."""
+"""A graph as index stages. Each op's rule says what element [i, j, ...] is, and nothing about storage."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from codegen.ir.expr import Expr, const, make, select, value_of
-from codegen.ir.sizes import Size, flatten, indices, volume
-from codegen.ir.stages import PASSED, Stage, elementwise, loops_of
+from codegen.ir.expr import Expr, const, select, value_of
+from codegen.ir.sizes import Size, indices
+from codegen.ir.stages import PASSED, Stage, elementwise, in_order, loops_of
 from symgraph.compile.specialise import SymbolicSizes
 from symgraph.graph.sizes import UNKNOWN, Operand, RuleError
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Array, Constant, Op, Variable, user_error
-from symgraph.ops import reductions, scalar, views
-from symgraph.ops.base import Cast
-from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.control import Path, common_path
 
 At = tuple[Size, ...]
 Failure = Callable[[int], Exception]  # the exception for the value that a failed check reports
@@ -21,6 +20,17 @@ Failure = Callable[[int], Exception]  # the exception for the value that a faile
 Rule = Callable[["Lowering", Any, Variable, At], Expr | Stage]
 _RULES: dict[type[Op], Rule] = {}
 R = TypeVar("R", bound=Rule)
+
+
+class Family(Protocol):
+    """Lowers the nodes that are results of one computation."""
+
+    def inputs_for(self, members: Sequence[Variable]) -> Sequence[Variable]: ...
+
+    def stages_for(self, members: Sequence[Variable]) -> list[Stage]: ...
+
+
+FAMILIES: dict[type[Op], Callable[["Lowering", list[Variable]], Family]] = {}
 
 
 def lowers(*ops: type[Op]) -> Callable[[R], R]:
@@ -33,46 +43,85 @@ def lowers(*ops: type[Op]) -> Callable[[R], R]:
 
 class Lowering:
     def __init__(
-        self, operands: dict[Variable, Operand], sizes: SymbolicSizes, stages: dict[Variable, Stage]
+        self,
+        operands: dict[Variable, Operand],
+        sizes: SymbolicSizes,
+        stages: dict[Variable, Stage],
+        failures: list[Failure],
     ) -> None:
-        """`stages` starts with the stage of each input and shared variable."""
-        self.operands, self.sizes, self.stages = operands, sizes, stages
+        """`stages` starts with the stage of each leaf. `failures` is shared with the bodies of loops."""
+        self.operands, self.sizes, self.stages, self.failures = operands, sizes, stages, failures
         self.constants: dict[Stage, Array] = {}
-        self.checks: dict[Stage, Failure] = {}
-        self.extremes: dict[tuple[Stage, tuple[int, ...], str], Stage] = {}
+        self.checks: dict[Stage, int] = {}
+        self.extremes: dict[Any, Stage] = {}
+        self.when: Stage | None = None  # the condition of the node that is being lowered
+        self.conditions: dict[Path, Stage | None] = {(): None}
+        members = _by_family([node for node in operands if type(node.op) in FAMILIES])
+        self.families = {key: FAMILIES[type(nodes[0].op)](self, nodes) for key, nodes in members.items()}  # type: ignore[index]
 
-    def lower(self, outputs: Sequence[Variable]) -> list[Stage]:
-        for node in toposort(outputs, self.stages, self._value_inputs):
-            if node not in self.stages:
-                self.stages[node] = self._stage(node)
-        return [self.stages[node] for node in outputs]
-
-    def _value_inputs(self, node: Variable) -> Sequence[Variable]:
+    def value_inputs(self, node: Variable) -> Sequence[Variable]:
+        """The inputs whose elements `node` reads. The others give only sizes."""
         if node.op is None or self.operands[node].value is not UNKNOWN:
             return ()
+        if family := self.families.get(_family_of(node)):
+            return family.inputs_for([node])
         return (
-            node.inputs[: node.op.size_inputs.start or 0] if node.op.size_inputs != slice(0) else node.inputs
+            node.inputs if node.op.size_inputs == slice(0) else node.inputs[: node.op.size_inputs.start or 0]
         )
+
+    def lower(self, outputs: Sequence[Variable]) -> list[Stage]:
+        members = _by_family(toposort(outputs, inputs_of=self.value_inputs))
+
+        def inputs_of(node: Variable) -> Sequence[Variable]:
+            family = self.families.get(_family_of(node))
+            return family.inputs_for(members[_family_of(node)]) if family else self.value_inputs(node)
+
+        order = toposort(outputs, inputs_of=inputs_of)
+        paths, known = _paths(order, outputs, inputs_of), set(self.stages.values())
+        is_lazy = any(paths.values())
+        for node in order:
+            if node in self.stages:
+                continue
+            key, checks = _family_of(node), len(self.checks)
+            self.when = self._condition(paths[key], known)
+            stages = (
+                self.families[key].stages_for(members[key]) if key in self.families else [self._stage(node)]
+            )
+            self.stages.update(zip(members[key], stages, strict=True))
+            for stage in in_order([*stages, *list(self.checks)[checks:]], known) if is_lazy else ():
+                known.add(stage)
+                stage.when = self.when if stage.body or stage.region else None
+        return [self.stages[node] for node in outputs]
+
+    def _condition(self, path: Path, known: set[Stage]) -> Stage | None:
+        if path not in self.conditions:
+            (condition, taken), outer = path[-1], self._condition(path[:-1], known)
+            holds = self.load(condition, ()) if taken else ~self.load(condition, ())
+            stage = elementwise(
+                f"branch_{len(self.conditions)}", (), outer.load(()) & holds if outer else holds
+            )
+            self.conditions[path], stage.origin = stage, str(condition.origin)
+            known.add(stage)
+        return self.conditions[path]
+
+    def name(self, node: Variable) -> str:
+        return f"{node.name or (node.op.name.lower() if node.op else 'constant')}_{len(self.stages)}"
 
     def _stage(self, node: Variable) -> Stage:
         shape, value = self.operands[node]
-        name = f"{node.name or (node.op.name.lower() if node.op else 'constant')}_{len(self.stages)}"
         result: Expr | Stage
-        if isinstance(node, Constant) and node.data.size != 1:
-            result = Stage(name, node.dtype, shape)
+        if isinstance(node, Constant) and node.data.size > 1:
+            result = Stage("", node.dtype, shape)
             self.constants[result] = node.data
         elif isinstance(node, Constant):
-            result = const(node.data.item(), node.dtype)
+            result = const(node.data.item() if node.data.size else 0, node.dtype)
         elif value is not UNKNOWN:
             result = value_of(value).cast(node.dtype)
         else:
             rule = next(_RULES[kind] for kind in type(node.op).__mro__ if kind in _RULES)
-            try:
-                result = rule(self, node.op, node, indices(shape))
-            except RuleError as error:
-                raise self.error(error, node) from None
+            result = rule(self, node.op, node, indices(shape))
         stage = elementwise("", shape, result) if isinstance(result, Expr) else result
-        stage.name, stage.origin = stage.name or name, stage.origin or str(node.origin)
+        stage.name, stage.origin = stage.name or self.name(node), stage.origin or str(node.origin)
         return stage
 
     def error(self, error: RuleError, node: Variable) -> Exception:
@@ -99,137 +148,36 @@ class Lowering:
     ) -> Stage:
         """Require `passes` everywhere. If not, the call raises `problem` of the largest `culprit`."""
         body = select(passes, const(PASSED, "int64"), culprit.cast("int64").apply("maximum", PASSED + 1))
-        stage = Stage(f"check_{len(self.checks)}", "int64", (), loops_of(at), (), body, "maximum")
-        stage.origin = str(node.origin)
-        self.checks[stage] = lambda value: self.error(problem(value), node)
+        stage = Stage(f"check_{len(self.failures)}", "int64", (), loops_of(at), (), body, "maximum")
+        self.checks[stage], stage.origin = len(self.failures), str(node.origin)
+        self.failures.append(lambda value: self.error(problem(value), node))
         return stage
 
 
-def reduction(body: Expr, at: At, shape: At, axes: Sequence[int], combine: str) -> Stage:
-    kept = [axis for axis in range(len(at)) if axis not in axes]
-    kept_shape, kept_at = (tuple(items[axis] for axis in kept) for items in (shape, at))
-    return Stage("", body.dtype, kept_shape, loops_of(at), kept_at, body, combine)
+def _family_of(node: Variable) -> Any:
+    return node.op.family(node) if node.op else node
 
 
-@lowers(Elemwise)
-def _elemwise(lowering: Lowering, op: Elemwise, node: Variable, at: At) -> Expr:
-    args = tuple(lowering.broadcast_load(x, at, lowering.shape(node)) for x in node.inputs)
-    if op is scalar.Pow and node.dtype.startswith("int"):
-        exponent = node.inputs[1]
-        if not (isinstance(exponent, Constant) and (exponent.data >= 0).all()):
-            lowering.check(node, at, args[1] >= 0, args[1], scalar.negative_power)
-    if op is scalar.Sqr:
-        return args[0] * args[0]
-    return make("select" if op is scalar.Switch else op.name.lower(), node.dtype, args)
+def _by_family(nodes: Sequence[Variable]) -> dict[Any, list[Variable]]:
+    members = defaultdict(list)
+    for node in nodes:
+        members[_family_of(node)].append(node)
+    return members
 
 
-@lowers(Cast, views.Identity)
-def _cast(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
-    return lowering.load(node.inputs[0], at).cast(node.dtype)
-
-
-@lowers(views.Iota)
-def _iota(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
-    return value_of(at[0])
-
-
-@lowers(views.DimShuffle)
-def _shuffle(lowering: Lowering, op: views.DimShuffle, node: Variable, at: At) -> Expr:
-    (x,) = node.inputs
-    return lowering.load(x, [at[op.order.index(axis)] if axis in op.order else 0 for axis in range(x.ndim)])
-
-
-@lowers(views.Broadcast)
-def _broadcast(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
-    return lowering.broadcast_load(node.inputs[0], at, lowering.shape(node))
-
-
-@lowers(views.SumTo)
-def _sum_to(lowering: Lowering, op: Op, node: Variable, _: At) -> Stage:
-    x, shape = node.inputs[0], lowering.shape(node)
-    source = lowering.shape(x)
-    at, extra = indices(source), len(source) - len(shape)
-    pairs = zip(at[extra:], source[extra:], shape, strict=True)
-    kept = tuple(i if wanted != 1 and lowering.sizes.equal(size, wanted) else 0 for i, size, wanted in pairs)
-    if kept == at:
-        return lowering.stages[x]
-    shape = tuple(1 if i == 0 else size for i, size in zip(kept, source[extra:], strict=True))
-    return Stage("", node.dtype, shape, loops_of(at), kept, lowering.load(x, at), "add")
-
-
-@lowers(views.Reshape)
-def _reshape(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
-    x, shape = node.inputs[0], lowering.shape(node)
-    source = lowering.shape(x)
-    if 0 in source:
-        return const(0, node.dtype)
-    # Axes that are unchanged at either end keep their own index. The rest go through a flat position.
-    common = min(len(source), len(shape))
-    front = next((k for k in range(common) if source[k] != shape[k]), common)
-    back = next((k for k in range(common - front) if source[-1 - k] != shape[-1 - k]), common - front)
-    flat = flatten(at[front : len(at) - back], shape[front : len(at) - back])
-    middle: list[Size] = []
-    for size in reversed(source[front + 1 : len(source) - back]):
-        flat, position = flat // size, flat % size
-        middle.insert(0, position)
-    middle = [flat, *middle][: len(source) - back - front]
-    return lowering.load(x, [*at[:front], *middle, *at[len(at) - back :]])
-
-
-@lowers(views.Vector)
-def _vector(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
-    result = const(0, node.dtype)
-    for position, x in enumerate(node.inputs):
-        result = select(value_of(at[0]).apply("eq", position), lowering.load(x, ()), result)
-    return result
-
-
-@lowers(views.Concatenate)
-def _concatenate(lowering: Lowering, op: views.Concatenate, node: Variable, at: At) -> Expr:
-    result, along = const(0, node.dtype), at[op.axis]
-    start: Size = 0
-    for x in node.inputs:
-        stop = start + lowering.shape(x)[op.axis]
-        inside = (value_of(along) >= value_of(start)) & (value_of(along) < value_of(stop))
-        shifted = (*at[: op.axis], along - start, *at[op.axis + 1 :])
-        result, start = select(inside, lowering.load(x, shifted, inside), result), stop
-    return result
-
-
-@lowers(reductions.Sum)
-def _sum(lowering: Lowering, op: reductions.Sum, node: Variable, _: At) -> Stage:
-    shape = lowering.shape(node.inputs[0])
-    at = indices(shape)
-    return reduction(lowering.load(node.inputs[0], at), at, shape, op.axes, "add")
-
-
-@lowers(reductions.Max, reductions.Min)
-def _extreme(lowering: Lowering, op: reductions.Reduction, node: Variable, _: At) -> Stage:
-    x, combine = lowering.stages[node.inputs[0]], "minimum" if "Min" in op.name else "maximum"
-    at = indices(x.shape)
-    stage = reduction(x.load(at), at, x.shape, op.axes, combine)
-    return lowering.extremes.setdefault((x, op.axes, combine), stage)
-
-
-@lowers(reductions.ArgMax)
-def _arg_extreme(lowering: Lowering, op: reductions.ArgMax, node: Variable, _: At) -> Stage:
-    """The first position that holds the extreme. Recomputed values round alike, so equality finds it."""
-    x, extreme = lowering.stages[node.inputs[0]], _extreme(lowering, op, node, ())
-    extreme.name = extreme.name or f"extreme_{len(lowering.stages)}"
-    at, extents = indices(x.shape), [x.shape[axis] for axis in op.axes]
-    wins = x.load(at).apply("eq", extreme.load(extreme.at)) | x.load(at).apply("ne", x.load(at))
-    position = select(
-        wins, value_of(flatten([at[axis] for axis in op.axes], extents)), value_of(volume(extents) - 1)
-    )
-    return reduction(position, at, x.shape, op.axes, "minimum")
-
-
-@lowers(reductions.Dot)
-def _dot(lowering: Lowering, op: Op, node: Variable, _: At) -> Stage:
-    (x, y), shape = node.inputs, lowering.shape(node)
-    axis = len(shape) - (y.ndim > 1)
-    space = (*shape[:axis], lowering.shape(x)[-1], *shape[axis:])
-    at, batch = indices(space), max(x.ndim - 2, 0)
-    left = lowering.broadcast_load(x, at[: axis + 1], space[: axis + 1])
-    right = lowering.broadcast_load(y, at[:batch] + at[axis:], space[:batch] + space[axis:])
-    return reduction(left * right, at, space, [axis], "add")
+def _paths(
+    order: Sequence[Variable],
+    outputs: Sequence[Variable],
+    inputs_of: Callable[[Variable], Sequence[Variable]],
+) -> dict[Any, Path]:
+    """For each family, the branches that all of its uses lie in: it is computed only if they are taken."""
+    paths: dict[Any, Any] = {_family_of(node): () for node in outputs}
+    for node in reversed(order):
+        for position, x in enumerate(inputs_of(node)):
+            path = paths[_family_of(node)]
+            if node.op and node.op.is_lazy and position and all(node.inputs[0] is not c for c, _ in path):
+                path += ((node.inputs[0], position == 1),)
+            other = paths.setdefault(_family_of(x), path)
+            if other != path:
+                paths[_family_of(x)] = common_path([path, other])
+    return paths

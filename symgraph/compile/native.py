@@ -1,6 +1,7 @@
 """mode="llvm": choosing, or compiling, the variant that fits a call."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,17 @@ import numpy as np
 from codegen.runtime.jit import COMPILE_LOCK
 from codegen.runtime.threads import POOL
 from symgraph.compile.definition import Definition
-from symgraph.compile.specialise import is_size_arithmetic, size_nodes
 from symgraph.compile.variant import Axis, Variant, compile_variant
 from symgraph.configuration import OBSERVERS, config
 from symgraph.graph.printing import format_graph
 from symgraph.graph.shared import SharedVariable, aligned_copy
 from symgraph.graph.traversal import leaves, substitute, toposort
 from symgraph.graph.variable import Array, Variable
+from symgraph.ops.inference import is_size_arithmetic, size_nodes
 from symgraph.rewrites import optimize
 
-MAX_VARIANTS = 64  # past this, the least recently used is dropped
+MAX_VARIANTS = 64  # past this, the oldest is dropped
+_VARIANTS_BEFORE_GENERAL = 4
 
 OBSERVERS["num_threads"] = POOL.resize
 POOL.resize(config.num_threads)
@@ -36,13 +38,16 @@ class NativeProgram:
         used = leaves([*self.definition.results, *definition.updates])
         self.shared = [x for x in used if isinstance(x, SharedVariable)]
         self.first_seen: dict[Axis, int] = {}
-        self.variants: list[Variant] = []  # the most recently used comes first
+        self.variants: list[Variant] = []  # oldest first: those are the most specialised, so the fastest
         self.compilations = 0
 
     @property
     def fast_entry(self) -> Callable[..., Any] | None:
-        """Native code that a caller may try on raw arguments. It returns a tuple if it has no result."""
-        return self.variants[0].executable.entry if self.variants and self.measure is None else None
+        """Code that a caller may try on raw arguments. It returns a tuple if it has no result."""
+        if self.measure is not None:
+            return None
+        entries = [variant.executable.entry for variant in self.variants]
+        return entries[0] if len(entries) == 1 else partial(_first_that_fits, entries)
 
     def run(self, arguments: Sequence[Array]) -> Any:
         if self.measure is not None:
@@ -52,8 +57,6 @@ class NativeProgram:
             for variant in known:
                 result = variant.executable.entry(*arguments)
                 if type(result) is not tuple:
-                    if variant is not known[0]:
-                        self.variants = [variant, *(other for other in self.variants if other is not variant)]
                     return result
                 if result:
                     raise variant.error(result[0], result[1], self._arrays(arguments))
@@ -65,7 +68,9 @@ class NativeProgram:
                     and (self.variants is known or attempt)
                 ):
                     self._compile(self._arrays(arguments))
-        raise RuntimeError("the shapes of the shared variables changed while the function was being called")
+        raise RuntimeError(
+            "no code fits this call: a size overflows int64, or another thread changed a shape"
+        )
 
     def _arrays(self, arguments: Sequence[Array]) -> dict[Variable, Array]:
         given = dict(zip(self.definition.inputs, arguments, strict=True))
@@ -77,9 +82,15 @@ class NativeProgram:
                 if self.first_seen.setdefault((x, axis), length) != length:
                     self.varying.add((x, axis))
         variant = compile_variant(
-            self.definition, self.optimized, arrays, self.varying, self.single_output, self.flush_denormals
+            self.definition,
+            self.optimized,
+            arrays,
+            self.varying,
+            self.single_output,
+            self.flush_denormals,
+            self.compilations >= _VARIANTS_BEFORE_GENERAL,
         )
-        self.variants = [variant, *self.variants[: MAX_VARIANTS - 1]]
+        self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
         self.compilations += 1
 
     def _repair_storage(self, arguments: Sequence[Array]) -> bool:
@@ -105,7 +116,7 @@ class NativeProgram:
     def sections(self) -> dict[str, str]:
         graph = {"graph": format_graph(self.rewritten)}
         with COMPILE_LOCK:
-            return graph | dict(self.variants[0].executable.sections()) if self.variants else graph
+            return graph | dict(self.variants[-1].executable.sections()) if self.variants else graph
 
 
 def _with_measured_sizes(
@@ -120,3 +131,11 @@ def _with_measured_sizes(
     main = Definition([*definition.inputs, *stand_ins.values()], definition.outputs, definition.updates)
     first = NativeProgram(Definition(definition.inputs, measured, {}), False, varying)
     return main.with_results(substitute(definition.results, stand_ins)), first
+
+
+def _first_that_fits(entries: list[Callable[..., Any]], *arguments: Any) -> Any:
+    for entry in entries:
+        result = entry(*arguments)
+        if type(result) is not tuple or result:
+            return result
+    return ()

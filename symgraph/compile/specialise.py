@@ -1,9 +1,6 @@
-"""Giving every node a shape for one call, and recording what that assumed of the sizes that may change."""
+"""Sizes that may change between calls: symbols, and guards that record what was assumed of them."""
 
 import math
-import operator
-from collections.abc import Mapping, Sequence
-from functools import reduce
 
 import numpy as np
 
@@ -11,27 +8,18 @@ from codegen.ir import sizes as polynomials
 from codegen.ir.sizes import Size, Symbol
 from codegen.ir.stages import Guard
 from codegen.llvm.entry import MAX_ELEMENTS
-from symgraph.graph.sizes import UNKNOWN, Dim, Operand, RuleError, Sizes
-from symgraph.graph.variable import INTEGERS, Constant, Variable, user_error
-from symgraph.ops import scalar
-from symgraph.ops.base import Cast
-from symgraph.ops.views import Identity, Shape
-
-_ARITHMETIC = {
-    scalar.Add: operator.add,
-    scalar.Sub: operator.sub,
-    scalar.Mul: operator.mul,
-    scalar.Neg: operator.neg,
-}
-_GUARDED = (scalar.FloorDiv, scalar.Mod, scalar.Maximum, scalar.Minimum, scalar.Sqr)
+from symgraph.graph.sizes import Dim, Dims, RuleError, Sizes
 
 
 class SymbolicSizes(Sizes):
     """Answers each question from the symbols' present values, and leaves a guard that the answer holds."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_general: bool) -> None:
+        """With `is_general`, slices are clipped at run time. That fuses less, but needs no guards."""
+        self.is_general = is_general
         self.hints: dict[polynomials.Atom, int] = {}
         self.guards: dict[Guard, None] = {}
+        self.extents: dict[Dims, None] = {}  # the symbolic shapes
         self.solved: dict[polynomials.Atom, Size] = {}  # symbols that an equality gave in terms of others
 
     def symbol(self, name: str, value: int) -> Symbol:
@@ -62,6 +50,33 @@ class SymbolicSizes(Sizes):
             self.guards[Guard(slack if holds else -slack - 1, is_equality=False)] = None
         return holds
 
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        return polynomials.minimum(a, b) if self.is_general else super().minimum(a, b)
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        return polynomials.maximum(a, b) if self.is_general else super().maximum(a, b)
+
+    def clipped(self, bound: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
+        if not self.is_general:
+            return super().clipped(bound, length, low, high)
+        is_negative = -self.minimum(self.maximum(bound, -1), 0)
+        return self.minimum(self.maximum(bound + is_negative * length, low), high)
+
+    def limited(self, shape: Dims) -> Dims:
+        if math.prod(max(self.present(size), 1) for size in shape) > MAX_ELEMENTS:
+            raise RuleError(f"a result of shape {tuple(map(self.present, shape))} is too large", MemoryError)
+        if not all(isinstance(size, int) for size in shape):
+            self.extents[shape] = None
+        return shape
+
+    def fitted(self, size: Dim, dtype: str) -> Dim:
+        limits = np.iinfo(dtype)
+        low, high = max(limits.min, -(1 << 62)), min(limits.max, 1 << 62)
+        is_sure = dtype == "int64" and low <= self.present(size) <= high
+        if not (is_sure or (self.at_most(low, size) and self.at_most(size, high))):
+            raise RuleError(f"the size {self.show(size)} overflows {dtype}", OverflowError)
+        return size
+
     def canonical(self, size: Size) -> Size:
         return polynomials.replace(size, lambda x: self.canonical(self.solved[x]) if x in self.solved else x)
 
@@ -79,75 +94,4 @@ class SymbolicSizes(Sizes):
                         break
         guards = (Guard(self.canonical(guard.size), guard.is_equality) for guard in self.guards)
         self.guards = {guard: None for guard in guards if not isinstance(guard.size, int)}
-
-
-def is_size_arithmetic(node: Variable) -> bool:
-    """Whether `node`'s value follows from its inputs' values by arithmetic on sizes."""
-    if node.ndim or node.dtype not in INTEGERS:
-        return False
-    if isinstance(node.op, Cast):
-        return node.inputs[0].dtype in INTEGERS
-    return node.op is None or isinstance(node.op, Shape) or node.op in _ARITHMETIC or node.op in _GUARDED
-
-
-def size_nodes(order: Sequence[Variable]) -> dict[Variable, None]:
-    """The integer scalars whose values some shape depends on."""
-    needed: dict[Variable, None] = {}
-    for node in reversed(order):
-        if node.op is not None:
-            passes_on = node in needed and is_size_arithmetic(node) and not isinstance(node.op, Shape)
-            needed.update(dict.fromkeys(node.inputs if passes_on else node.op.size_operands(node.inputs)))
-    return needed
-
-
-def infer(
-    order: Sequence[Variable], leaves: Mapping[Variable, Operand], sizes: SymbolicSizes
-) -> dict[Variable, Operand]:
-    """The shape of every node in `order`, and the value of those that are sizes."""
-    needed, found = size_nodes(order), dict(leaves)
-    for node in order:
-        if node in found:
-            continue
-        if node.op is None:
-            assert isinstance(node, Constant)
-            found[node] = node.operand
-            continue
-        operands = [found[x] for x in node.inputs]
-        try:
-            shape = node.op.shape(sizes, *operands)
-            if math.prod(max(sizes.present(size), 1) for size in shape) > MAX_ELEMENTS:
-                raise RuleError(
-                    f"a result of shape {tuple(map(sizes.present, shape))} is too large", MemoryError
-                )
-            is_size = node in needed or isinstance(node.op, Shape)
-            found[node] = Operand(shape, _size_value(node, operands, sizes) if is_size else UNKNOWN)
-        except RuleError as error:
-            raise user_error(error, node.inputs, operands, node.origin, sizes) from None
-    return found
-
-
-def _size_value(node: Variable, operands: list[Operand], sizes: SymbolicSizes) -> Dim:
-    values = [operand.value for operand in operands]
-    match node.op:
-        case Shape(axis=axis):
-            return operands[0].shape[axis]
-        case Cast() | Identity():
-            result = values[0]
-        case scalar.Sqr:
-            result = reduce(operator.mul, values * 2)
-        case scalar.Maximum | scalar.Minimum:
-            return (sizes.maximum if node.op is scalar.Maximum else sizes.minimum)(*values)
-        case scalar.FloorDiv | scalar.Mod:
-            x, y = values
-            if sizes.equal(y, 0):
-                return 0
-            quotient = x // y if sizes.at_most(1, y) else sizes.at_most(y, -1) and -x // -y
-            result = quotient if node.op is scalar.FloorDiv else x - quotient * y
-        case _:
-            result = _ARITHMETIC[node.op](*values)  # type: ignore[index, operator]
-    limits = np.iinfo(node.dtype)
-    low, high = max(limits.min, -(1 << 62)), min(limits.max, 1 << 62)
-    is_sure = node.dtype == "int64" and low <= sizes.present(result) <= high
-    if not (is_sure or (sizes.at_most(low, result) and sizes.at_most(result, high))):
-        raise RuleError(f"the size {sizes.show(result)} overflows {node.dtype}", OverflowError)
-    return result
+        self.extents = {}

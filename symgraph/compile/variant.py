@@ -5,18 +5,20 @@ from dataclasses import dataclass
 
 from codegen import pipeline
 from codegen.ir.sizes import Size, Symbol
-from codegen.ir.stages import Program, Signature, Stage, copy_of
-from symgraph.compile import lowering_indexing  # noqa: F401  (registers its rules)
+from codegen.ir.stages import Program, Signature, Stage, distinct
+from symgraph.compile import rules  # noqa: F401  (registers them)
 from symgraph.compile.definition import Definition
 from symgraph.compile.lowering import Failure, Lowering
-from symgraph.compile.specialise import SymbolicSizes, infer, size_nodes
+from symgraph.compile.specialise import SymbolicSizes
 from symgraph.graph.sizes import UNKNOWN, Operand
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Array, Variable
+from symgraph.ops.inference import infer, size_nodes
 
 Axis = tuple[Variable, int]
 
-_SHORT_AXIS, _TYPICAL_SHORT_AXIS = 64, 16
+_SHORT_AXIS, _TYPICAL_SHORT_AXIS, _TYPICAL_LAST_AXIS = 64, 16, 512
+_LARGEST_SYMBOL = 1 << 40  # so that no guard overflows; a larger integer is compiled as a literal
 
 
 @dataclass(frozen=True)
@@ -44,16 +46,20 @@ def compile_variant(
     varying: Set[Axis],
     single_output: bool,
     flush_denormals: bool,
+    is_general: bool,
 ) -> Variant:
     """`arrays` holds the inputs' values, then the shared variables'. The axes in `varying` become symbols."""
     with pipeline.compiling():
-        sizes, symbols = SymbolicSizes(), dict[Axis | Variable, Symbol]()
+        sizes, symbols = SymbolicSizes(is_general), dict[Axis | Variable, Symbol]()
         orders = toposort(original.results), toposort(rewritten.results)
         integers = size_nodes(orders[0]) | size_nodes(orders[1])
 
         def size_of(source: Axis | Variable, value: int) -> Size:
-            if source in varying or source in integers:
+            if source in varying or (source in integers and abs(value) <= _LARGEST_SYMBOL):
                 symbols[source] = sizes.symbol(f"n{len(symbols)}", value)
+            if source in integers and source in symbols:
+                sizes.at_most(-_LARGEST_SYMBOL, symbols[source])
+                sizes.at_most(symbols[source], _LARGEST_SYMBOL)
             return symbols.get(source, value)
 
         leaves = {
@@ -73,7 +79,7 @@ def compile_variant(
         _mark_short_axes(leaves, sizes)
         operands = infer(orders[1], leaves, sizes)
         supplied = {x: Stage(x.name or f"input_{n}", x.dtype, leaves[x].shape) for n, x in enumerate(leaves)}
-        lowering = Lowering(operands, sizes, dict(supplied))
+        lowering = Lowering(operands, sizes, dict(supplied), [])
         program, resized = _program(rewritten, lowering)
         signature = Signature(
             arguments=[supplied[x] for x in rewritten.inputs],
@@ -81,36 +87,29 @@ def compile_variant(
             constants=list(lowering.constants),
             values={supplied[x]: value for x, (_, value) in leaves.items() if value is not UNKNOWN},
             guards=list(sizes.guards),
-            extents=list(
-                dict.fromkeys(s for s, _ in operands.values() if not all(isinstance(n, int) for n in s))
-            ),
+            extents=list(sizes.extents),
             resized=resized,
         )
         cells = [x.cell for x in list(arrays)[len(rewritten.inputs) :]]
         cells += [[data, False] for data in lowering.constants.values()]
         executable = pipeline.build(program, signature, cells, single_output, flush_denormals)
-        return Variant(executable, list(lowering.checks.values()), sizes, symbols)
+        return Variant(executable, lowering.failures, sizes, symbols)
 
 
 def _mark_short_axes(leaves: Mapping[Variable, Operand], sizes: SymbolicSizes) -> None:
-    """A symbol is assumed large, except for a short last axis: the d of n points in d dimensions."""
+    """A symbol is assumed large, except for one that is only a last axis: the d of n points."""
     long = {size for shape, _ in leaves.values() for size in shape[:-1]}
     for shape, _ in leaves.values():
         last = shape[-1] if len(shape) > 1 else None
-        if isinstance(last, Symbol) and last not in long and sizes.present(last) <= _SHORT_AXIS:
-            sizes.at_most(last, _SHORT_AXIS)
-            last.typical = _TYPICAL_SHORT_AXIS
+        if isinstance(last, Symbol) and last not in long:
+            last.typical = _TYPICAL_SHORT_AXIS if sizes.at_most(last, _SHORT_AXIS) else _TYPICAL_LAST_AXIS
 
 
 def _program(definition: Definition, lowering: Lowering) -> tuple[Program, list[Stage]]:
     """The program, and the cells whose new values have another shape and so are allocated as outputs."""
-    results: dict[Stage, None] = {}
-    for stage in lowering.lower(definition.results):
-        results[copy_of(stage) if stage.body is None or stage in results else stage] = (
-            None  # nothing may alias
-        )
-    program, resized = Program(list(results)[: len(definition.outputs)], checks=list(lowering.checks)), []
-    for variable, value in zip(definition.updates, list(results)[len(definition.outputs) :], strict=True):
+    results = distinct(lowering.lower(definition.results))
+    program, resized = Program(results[: len(definition.outputs)], checks=lowering.checks), []
+    for variable, value in zip(definition.updates, results[len(definition.outputs) :], strict=True):
         cell = lowering.stages[variable]
         if all(lowering.sizes.equal(a, b) for a, b in zip(cell.shape, value.shape, strict=True)):
             program.updates[cell] = value

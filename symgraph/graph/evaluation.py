@@ -1,6 +1,8 @@
 """Running a graph on each op's NumPy reference."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,25 +14,53 @@ from symgraph.graph.variable import Array, Constant, Variable, user_error
 
 def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Array]) -> list[Array]:
     """The results may be views of the given arrays."""
-    values = dict(given)
     order = [node for node in toposort(outputs, stop=given) if node not in given]
-    last_user = {x: node for node in order for x in node.inputs if x not in outputs}
+    readers = Counter([*outputs, *(x for node in order for x in node.inputs)])
+    families: dict[Any, list[Variable]] = defaultdict(list)
+    for node in order:
+        families[node.op.family(node) if node.op else node].append(node)
+    values, stack = dict(given), list(reversed(outputs))
     with np.errstate(all="ignore"):
-        for node in order:
-            values[node] = _value(node, [values[x] for x in node.inputs])
-            for x in node.inputs:
-                if last_user.get(x) is node:
-                    values.pop(x, None)
+        while stack:
+            node = stack[-1]
+            needed = _needed(node, values) if node not in values else ()
+            if missing := [x for x in reversed(needed) if x not in values]:
+                stack += missing
+                continue
+            stack.pop()
+            if node not in values:
+                family = families[node.op.family(node) if node.op else node]
+                values.update(zip(family, _values(family, [values[x] for x in needed]), strict=True))
+                for x in node.inputs * len(family):
+                    readers[x] -= 1
+                    if readers[x] == 0 and x in values:
+                        values[x] = _RELEASED
     return [values[node] for node in outputs]
 
 
-def _value(node: Variable, inputs: list[Array]) -> Array:
+_RELEASED = np.empty(0)  # stands for a value that nothing reads any more
+
+
+def _needed(node: Variable, values: Mapping[Variable, Array]) -> Sequence[Variable]:
+    if node.op is None or not node.op.is_lazy:
+        return node.inputs
+    condition = node.inputs[0]
+    return (
+        [condition]
+        if condition not in values
+        else [condition, *[node.inputs[1 if values[condition] else 2]] * 2]
+    )
+
+
+def _values(family: list[Variable], inputs: list[Array]) -> list[Array]:
+    node = family[0]
     if node.op is None:
         assert isinstance(node, Constant | SharedVariable)
-        return node.data if isinstance(node, Constant) else np.asarray(node.cell[0])
+        return [node.data if isinstance(node, Constant) else np.asarray(node.cell[0])]
     operands = [Operand(x.shape, int(x) if x.ndim == 0 and x.dtype.kind in "iu" else UNKNOWN) for x in inputs]
     try:
         node.op.shape(PLAIN, *operands)
-        return np.asarray(node.op.evaluate(*inputs), node.dtype)
+        results = node.op.evaluate_siblings([x.op for x in family], *inputs)
     except RuleError as error:
         raise user_error(error, node.inputs, operands, node.origin) from None
+    return [np.asarray(result, x.dtype) for result, x in zip(results, family, strict=True)]

@@ -50,6 +50,14 @@ def load_shared(tensor_type: TensorType, name: str | None, value: Array) -> Shar
     return variable
 
 
+def load_record(version: int, name: str, parameters: dict[str, Any]) -> Any:
+    """An op, or a structure that an op holds."""
+    check_version(version)
+    if name not in Op.constructors:
+        raise ValueError(f"this pickle uses the op {name}, which this symgraph does not have")
+    return Op.constructors[name](**parameters)
+
+
 def load_graph(
     version: int, scope: dict[int, Variable], leaves: dict[int, Variable], rows: list[Any]
 ) -> Variable:
@@ -57,9 +65,7 @@ def load_graph(
     scope.update(leaves)
     for key, op_name, parameters, inputs, tensor_type, name, origin in rows:
         if key not in scope:
-            if op_name not in Op.constructors:
-                raise ValueError(f"this pickle uses the op {op_name}, which this symgraph does not have")
-            op = Op.constructors[op_name](**parameters)
+            op = load_record(version, op_name, parameters)
             scope[key] = Variable(tensor_type, op, tuple(scope[x] for x in inputs), name)
             scope[key].origin = Origin(*origin)
     return scope[rows[-1][0]]
@@ -74,7 +80,7 @@ def _reduce_variable(variable: Variable) -> Any:
         (
             x.serial,
             x.op.name,
-            _parameters(x.op),
+            parameters_of(x.op),
             [y.serial for y in x.inputs],
             x.type,
             x.name,
@@ -86,7 +92,7 @@ def _reduce_variable(variable: Variable) -> Any:
     return load_graph, (VERSION, _SCOPE, leaves, rows)
 
 
-def _parameters(op: Op) -> dict[str, Any]:
+def parameters_of(op: Any) -> dict[str, Any]:
     return {field.name: getattr(op, field.name) for field in fields(op) if field.metadata.get("stored", True)}
 
 

@@ -52,10 +52,18 @@ class Sizes:
     def show(self, size: Dim) -> str:
         return str(size)
 
-    def same(self, a: Dim, b: Dim, problem: str) -> Dim:
+    def limited(self, shape: Dims) -> Dims:
+        """`shape`, if a tensor can have it."""
+        return shape
+
+    def fitted(self, size: Dim, dtype: str) -> Dim:
+        """`size`, if computing it in `dtype` does not overflow."""
+        return size
+
+    def same(self, a: Dim, b: Dim, problem: str, kind: type[Exception] = ValueError) -> Dim:
         """The size that both `a` and `b` must be."""
         if self.equal(a, b) is False:
-            raise RuleError(f"{problem}: {self.show(a)} != {self.show(b)}")
+            raise RuleError(f"{problem}: {self.show(a)} != {self.show(b)}", kind)
         return b if a is UNKNOWN or isinstance(b, int) else a
 
     def natural(self, size: Dim) -> Dim:
@@ -68,6 +76,13 @@ class Sizes:
 
     def maximum(self, a: Dim, b: Dim) -> Dim:
         return {True: a, False: b, None: UNKNOWN}[self.at_most(b, a)]
+
+    def clipped(self, bound: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
+        """The bound of a slice, counted from the end if it is negative, and brought within `low` and `high`."""
+        is_negative = self.at_most(bound, -1)
+        if is_negative is None:
+            return UNKNOWN
+        return self.maximum(bound + length, low) if is_negative else self.minimum(bound, high)
 
     def broadcast(self, shapes: Sequence[Dims], problem: str) -> Dims:
         result: Dims = ()

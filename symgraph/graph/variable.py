@@ -92,9 +92,10 @@ class TensorType:
 class Op:
     """A primitive. Its fields are its parameters, so equal ops compute the same function."""
 
-    constructors: ClassVar[dict[str, Callable[..., Op]]] = {}  # by name, for unpickling
+    constructors: ClassVar[dict[str, Callable[..., Any]]] = {}  # by name, for unpickling
     size_inputs: ClassVar[slice] = slice(0)  # the inputs whose values the shape rule reads
     is_predicate: ClassVar[bool] = False
+    is_lazy: ClassVar[bool] = False  # its first input chooses which of the other two is computed
     folds: ClassVar[bool] = True  # whether it may run while compiling, if its inputs are constants
 
     def __init_subclass__(cls) -> None:
@@ -119,6 +120,13 @@ class Op:
     def evaluate(self, *values: Array) -> Any:
         """The reference implementation, on NumPy."""
         raise NotImplementedError(self.name)
+
+    def family(self, node: Variable) -> Any:
+        """Nodes of one family are results of one computation."""
+        return node
+
+    def evaluate_siblings(self, siblings: Sequence[Any], *values: Array) -> list[Any]:
+        return [self.evaluate(*values)]
 
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         """The cotangent of `node.inputs[position]`, given the cotangent `g` of `node`. None is zero."""

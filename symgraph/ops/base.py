@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.operators import METHODS
+from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, INTEGERS, Array, Constant, Op, Variable, constant, rejection
 from symgraph.ops.promotion import common_type, fits
 
@@ -61,7 +62,26 @@ def convert(x: Variable, dtype: str, weak: bool = False) -> Variable:
         with np.errstate(over="ignore"):
             data = np.full(x.data.shape, x.exact, dtype)
         return Constant(data, x.name, x.exact if weak else None)
+    if x.type.weak and (x.dtype, dtype) == ("float32", "float64"):
+        return _in_double_precision(x, weak)
     return Cast(dtype, weak)(x)
+
+
+def _in_double_precision(x: Variable, weak: bool) -> Variable:
+    """A weak float has no precision of its own, so compute it again from its exact sources."""
+
+    def is_rounded(node: Variable) -> bool:
+        return node.type.weak and node.dtype == "float32"
+
+    copies: dict[Variable, Variable] = {}
+    for node in toposort([x], inputs_of=lambda node: list(filter(is_rounded, node.inputs))):
+        if isinstance(node, Constant):
+            copies[node] = convert(node, "float64", weak=True)
+        elif node.op is None or isinstance(node.op, Cast):
+            copies[node] = Cast("float64", True)(node.inputs[0] if node.op else node)
+        else:
+            copies[node] = node.op.apply([copies.get(y, y) for y in node.inputs])
+    return copies[x] if weak else Cast("float64")(copies[x])
 
 
 def promoted(*values: Any) -> list[Variable]:

@@ -10,6 +10,8 @@ from symgraph.graph.variable import Array, Op, Variable, constant
 from symgraph.ops.scalar import Eq, Switch
 from symgraph.ops.views import Identity, Iota, SumTo, broadcast_like, filled_like, reshape, sizes_of
 
+_LONGEST_STEP = 1 << 51  # longer than any axis, and too short to overflow
+
 
 @dataclass(frozen=True)
 class Strided(Op):
@@ -24,20 +26,17 @@ class Strided(Op):
         """The first position, the step and the count, by Python's rules for slices."""
         start, stop, step = (bound.value for bound in bounds)
         forward = sizes.at_most(1, step)
-        if sizes.equal(step, 0):
+        if forward is False and not sizes.at_most(step, -1):
             raise RuleError("the step of a slice of {0} cannot be zero")
         if forward is None or length is UNKNOWN:
             return UNKNOWN, step, UNKNOWN
         low, high = (0, length) if forward else (-1, length - 1)
 
-        def clamp(bound: Dim) -> Dim:
-            counted_from_the_end = sizes.at_most(bound, -1)
-            if counted_from_the_end is None:
-                return UNKNOWN
-            return sizes.maximum(bound + length, low) if counted_from_the_end else sizes.minimum(bound, high)
+        if isinstance(step, int):
+            step = max(-_LONGEST_STEP, min(step, _LONGEST_STEP))
 
-        first = (low if forward else high) if self.open_start else clamp(start)
-        end = (high if forward else low) if self.open_stop else clamp(stop)
+        first = (low if forward else high) if self.open_start else sizes.clipped(start, length, low, high)
+        end = (high if forward else low) if self.open_stop else sizes.clipped(stop, length, low, high)
         distance, stride = (end - first, step) if forward else (first - end, -step)
         return first, step, (sizes.maximum(distance, 0) + stride - 1) // stride
 
@@ -114,6 +113,11 @@ class Indexed(Op):
         return (slice(None),) * self.axis + indices
 
 
+def is_range(index: Variable) -> bool:
+    """Whether `index` is `arange(n)` or a slice of that."""
+    return isinstance((index.inputs[0] if isinstance(index.op, Slice) else index).op, Iota)
+
+
 def out_of_bounds(index: int, axis: int) -> RuleError:
     return RuleError(f"index {index} is out of bounds for axis {axis} of {{0}}", IndexError)
 
@@ -158,7 +162,11 @@ class Scatter(Indexed):
         if position == 0:
             return self(g, constant(0, dtype=g.dtype), *indices) if self.overwrite else g
         part = Gather(self.axis)(g, *indices)
-        if self.overwrite and any(index.ndim for index in indices):
+        if (
+            self.overwrite
+            and any(index.ndim for index in indices)
+            and not (len(indices) == 1 and is_range(indices[0]))
+        ):
             # Of several writes to one element only the last survives, so number them to find it.
             number = reshape(Iota()(part.size), sizes_of(part))
             survivor = self(broadcast_like(constant(0, dtype="int64"), x), number, *indices)

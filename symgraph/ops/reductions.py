@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
-from symgraph.graph.variable import Array, Op, Variable
-from symgraph.ops.scalar import Eq, Switch
-from symgraph.ops.views import SumTo, broadcast_like, insert_axes, positions, shuffle, sizes_of
+from symgraph.graph.variable import Array, Op, TensorType, Variable, constant
+from symgraph.ops.control import Body, Scan
+from symgraph.ops.scalar import Eq, Mul, Switch
+from symgraph.ops.views import Broadcast, SumTo, broadcast_like, insert_axes, positions, shuffle, sizes_of
 
 
 def wide(x: Array) -> Array:
@@ -36,6 +37,32 @@ class Sum(Reduction):
 
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         return broadcast_like(insert_axes(g, self.axes), node.inputs[0])
+
+
+@dataclass(frozen=True)
+class Prod(Reduction):
+    """Along one axis."""
+
+    def evaluate(self, *values: Array) -> Any:
+        return wide(values[0]).prod(self.axes)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        # The product of the others, from both sides: dividing the result by x would fail at zero.
+        (x,), (axis,) = node.inputs, self.axes
+        left, right = (running(Mul, 1, x, axis, inclusive=False, reverse=flag) for flag in (False, True))
+        return insert_axes(g, self.axes) * left * right
+
+
+def running(
+    op: Op, start: int, x: Variable, axis: int, inclusive: bool = True, reverse: bool = False
+) -> Variable:
+    """The running sums or products along an axis, as a loop."""
+    items = shuffle(x, [axis, *(a for a in range(x.ndim) if a != axis)])
+    item, total = (TensorType(x.dtype, shape=items.type.shape[1:])() for _ in range(2))
+    body = Body(TensorType("int64", ())(), (item,), (total,), (), (op(total, item),), (), reverse=reverse)
+    first = Broadcast()(constant(start, dtype=x.dtype), *sizes_of(items)[1:])
+    history = Scan(body, "history", body.updates[0] if inclusive else total)(sizes_of(x)[axis], items, first)
+    return shuffle(history, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 from symgraph.graph.sizes import RuleError
 from symgraph.graph.variable import Array, Variable
 from symgraph.ops.elemwise import Elemwise, Kind, row
+from symgraph.ops.host import Polygamma
 
 ANY, NUMBER, ARITHMETIC, FLOAT, QUOTIENT, BITS, SHIFT, TEST, CHOICE = Kind
 POSITIVE, UNIT, NEGATIVE = (0.2, 3), (-0.9, 0.9), (-3, -0.2)
@@ -129,6 +130,9 @@ Arccosh = row("Arccosh", np.arccosh, FLOAT, lambda g, x, out: g / Sinh(out), dom
 Arctanh = row("Arctanh", np.arctanh, FLOAT, lambda g, x, out: g / ((1 - x) * (1 + x)), domain=UNIT)
 Erf = row("Erf", _special("erf"), FLOAT, lambda g, x, out: g * (2 / math.sqrt(math.pi) * Exp(-x * x)))
 Erfc = row("Erfc", _special("erfc"), FLOAT, lambda g, x, out: g * (-2 / math.sqrt(math.pi) * Exp(-x * x)))
+Gammaln = row("Gammaln", _special("gammaln"), FLOAT, lambda g, x, out: g * Digamma(x), domain=POSITIVE)
+Digamma: Elemwise = row("Digamma", _special("digamma"), FLOAT, lambda g, x, out: g * Polygamma(1)(x),
+                        domain=POSITIVE)
 
 Lt = row("Lt", np.less, TEST, None, None)
 Le = row("Le", np.less_equal, TEST, None, None)

@@ -76,12 +76,16 @@ class SpecifyShape(Identity):
     """SpecifyShape(x, *sizes) requires the lengths of `axes` to be those."""
 
     axes: tuple[int, ...]
+    is_mask: bool = False
     size_inputs = slice(1, None)
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         shape = list(inputs[0].shape)
         for axis, size in zip(self.axes, inputs[1:], strict=True):
-            shape[axis] = sizes.same(shape[axis], size.value, f"axis {axis} of {{0}} has the wrong length")
+            problem = f"axis {axis} of {'the mask ' * self.is_mask}{{0}} has the wrong length"
+            shape[axis] = sizes.same(
+                shape[axis], size.value, problem, IndexError if self.is_mask else ValueError
+            )
         return tuple(shape)
 
 

@@ -69,7 +69,7 @@ def constant_power(node: Variable) -> Variable | None:
     if k in (0, 1):
         return x if k else filled_like(1, x)
     if k < 0:
-        return 1 / x ** -int(k)
+        return (1 / x) ** -int(k)
     return ops.Sqr(x ** int(k // 2)) if k % 2 == 0 else x * x ** int(k - 1)
 
 

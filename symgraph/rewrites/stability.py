@@ -1,6 +1,6 @@
 """Rules that turn an overflow or a cancellation into the right finite number."""
 
-from symgraph.graph.variable import FLOATS, Variable
+from symgraph.graph.variable import Variable
 from symgraph.ops import scalar as ops
 from symgraph.ops.indexing import Gather, Slice, Subtensor
 from symgraph.ops.reductions import Sum
@@ -11,6 +11,20 @@ from symgraph.rewrites.patterns import negated, number, other_than
 
 STABILIZE = Phase.STABILIZE
 _VIEWS = (DimShuffle, Reshape, Slice, Gather, Subtensor)
+
+
+def _behind_views(x: Variable) -> tuple[list[Variable], Variable]:
+    views = []
+    while isinstance(x.op, _VIEWS):
+        views.append(x)
+        x = x.inputs[0]
+    return views, x
+
+
+def _viewed(x: Variable, views: list[Variable]) -> Variable:
+    for view in reversed(views):
+        x = view.with_inputs([x, *view.inputs[1:]])
+    return x
 
 
 def _logit(p: Variable) -> Variable | None:
@@ -49,10 +63,11 @@ def log_of_softmax(node: Variable) -> Variable | None:
 
 @rewrite(ops.Log, phase=STABILIZE)
 def log_of_sum_of_exp(node: Variable) -> Variable | None:
-    """log(sum(exp(x))) = logsumexp(x)."""
+    """log(sum(view(exp(x)))) = logsumexp(view(x))."""
     match node.inputs:
-        case [Variable(op=Sum(axes=axes), inputs=[Variable(op=ops.Exp, inputs=[x])])]:
-            return LogSumExp(axes)(x)
+        case [Variable(op=Sum(axes=axes), inputs=[terms])]:
+            views, inner = _behind_views(terms)
+            return LogSumExp(axes)(_viewed(inner.inputs[0], views)) if inner.op is ops.Exp else None
     return None
 
 
@@ -90,18 +105,12 @@ def exp_minus_one(node: Variable) -> Variable | None:
 @rewrite(ops.Log, ops.Log1p, phase=STABILIZE)
 def log_through_views(node: Variable) -> Variable | None:
     """log(view(p)) = view(log(p)) where that is stable, as in `log(softmax(x)[rows, labels])`."""
-    views, inner = [], node.inputs[0]
-    negates = node.op is ops.Log1p and inner.op is ops.Neg
-    inner = inner.inputs[0] if negates else inner
-    while isinstance(inner.op, _VIEWS) and inner.dtype in FLOATS:
-        views.append(inner)
-        inner = inner.inputs[0]
+    (x,) = node.inputs
+    negates = node.op is ops.Log1p and x.op is ops.Neg
+    views, inner = _behind_views(x.inputs[0] if negates else x)
     assert node.op is not None
     result = apply_rules(node.op(-inner if negates else inner), [STABILIZE]) if views else None
-    for view in reversed(views) if result is not None else ():
-        assert result is not None
-        result = view.with_inputs([result, *view.inputs[1:]])
-    return result
+    return result and _viewed(result, views)
 
 
 @rewrite(ops.Log, phase=Phase.DIFFERENTIATE)

@@ -1,8 +1,11 @@
 """Rules that shorten chains of views."""
 
+from dataclasses import replace
+
 from symgraph.graph.variable import Variable, constant
 from symgraph.ops.indexing import Subtensor
-from symgraph.ops.reductions import Sum
+from symgraph.ops.reductions import Max, Min, Reduction, Sum
+from symgraph.ops.softmax import LogSumExp
 from symgraph.ops.views import DimShuffle, Reshape, Shape, shuffle
 from symgraph.rewrites.engine import rewrite
 
@@ -37,10 +40,12 @@ def reshape_of_reshape(node: Variable) -> Variable | None:
     return Reshape()(x.inputs[0], *sizes) if isinstance(x.op, Reshape) else None
 
 
-@rewrite(Sum)
+@rewrite(Sum, Max, Min, LogSumExp)
 def total_of_reshape(node: Variable) -> Variable | None:
-    """sum(reshape(x)) = sum(x), which spares storing x."""
+    """sum(reshape(x)) = sum(x), and so for the other totals, which spares storing x."""
     (x,) = node.inputs
     if node.ndim == 0 and isinstance(x.op, Reshape):
-        return Sum(tuple(range(x.inputs[0].ndim)))(x.inputs[0])
+        assert isinstance(node.op, Reduction)
+        source = x.inputs[0]
+        return replace(node.op, axes=tuple(range(source.ndim)))(source) if source.ndim else source
     return None

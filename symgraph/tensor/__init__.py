@@ -1,32 +1,57 @@
 """The tensor language, by convention `T`. Each module's `__all__` lists its part of it."""
 
+from symgraph.autodiff.derived import Lop, Rop, hessian, jacobian
 from symgraph.autodiff.reverse import grad
 from symgraph.graph.variable import TensorType, constant
 from symgraph.graph.variable import Variable as TensorVariable
 from symgraph.tensor import (
     aliases,
+    arranging,
     constructors,
     creation,
+    cumulative,
+    einstein,
     elementwise,
     indexing,
+    masks,
     methods,
     names,
     nnet,
+    ordering,
     products,
+    random,
     reductions,
     shaping,
+    signal,
 )
 from symgraph.tensor.aliases import *
+from symgraph.tensor.arranging import *
 from symgraph.tensor.constructors import *
 from symgraph.tensor.creation import *
+from symgraph.tensor.cumulative import *
+from symgraph.tensor.einstein import *
 from symgraph.tensor.elementwise import *
 from symgraph.tensor.indexing import *
+from symgraph.tensor.masks import *
 from symgraph.tensor.names import *
+from symgraph.tensor.ordering import *
 from symgraph.tensor.products import *
 from symgraph.tensor.reductions import *
 from symgraph.tensor.shaping import *
 
-__all__ = ["TensorType", "TensorVariable", "constant", "grad", "nnet"]
+__all__ = [
+    "Lop",
+    "Rop",
+    "TensorType",
+    "TensorVariable",
+    "constant",
+    "grad",
+    "hessian",
+    "jacobian",
+    "nnet",
+    "random",
+    "signal",
+]
 __all__ += aliases.__all__
 __all__ += constructors.__all__
 __all__ += creation.__all__
@@ -36,5 +61,10 @@ __all__ += names.__all__
 __all__ += products.__all__
 __all__ += reductions.__all__
 __all__ += shaping.__all__
+__all__ += arranging.__all__
+__all__ += ordering.__all__
+__all__ += cumulative.__all__
+__all__ += einstein.__all__
+__all__ += masks.__all__
 
 methods.attach()

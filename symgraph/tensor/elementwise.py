@@ -9,7 +9,7 @@ from symgraph.graph.variable import FLOATS, Constant, Variable, dtype_name
 from symgraph.ops import scalar as ops
 from symgraph.ops.base import Cast, as_variable, convert
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.promotion import float_type
+from symgraph.ops.promotion import fits, float_type
 
 __all__ = [
     "add", "as_tensor_variable", "cast", "clip", "deg2rad", "eq", "ge", "gt", "inv", "iround", "isclose",
@@ -70,12 +70,15 @@ eq, neq = _exact(ops.Eq), _exact(ops.Ne)
 
 def clip(x: Any, min: Any, max: Any) -> Variable:
     """Either bound may be None. At a bound, the gradient goes to `x`."""
-    result = as_variable(x) if min is None else ops.Maximum(x, min)
+    result = as_variable(x)
+    min = None if type(min) is int and min < 0 and not fits(min, result.dtype) else min
+    max = None if type(max) is int and max > 0 and not fits(max, result.dtype) else max
+    result = result if min is None else ops.Maximum(result, min)
     return result if max is None else ops.Minimum(result, max)
 
 
 def inv(x: Any) -> Variable:
-    return 1.0 / as_float(x)
+    return ops.Div(1.0, as_float(x))
 
 
 def round(a: Any, mode: str | None = None) -> Variable:

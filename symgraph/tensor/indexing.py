@@ -1,5 +1,6 @@
 """`x[key]` by NumPy's rules, and its inverses `set_subtensor` and `inc_subtensor`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,8 +8,17 @@ import numpy as np
 from symgraph.graph.variable import FLOATS, INTEGERS, Constant, Variable, constant, rejection
 from symgraph.ops.base import as_size, as_variable, convert, normal_axis
 from symgraph.ops.indexing import Gather, Scatter, Slice, Subtensor
-from symgraph.ops.scalar import Switch
-from symgraph.ops.views import Broadcast, DimShuffle, Vector, filled_like, insert_axes, shuffle, sizes_of
+from symgraph.ops.views import (
+    Broadcast,
+    DimShuffle,
+    Iota,
+    SpecifyShape,
+    Vector,
+    insert_axes,
+    shuffle,
+    sizes_of,
+)
+from symgraph.tensor.masks import nonzero
 from symgraph.tensor.shaping import flatten
 
 __all__ = [
@@ -69,7 +79,9 @@ def _items(x: Variable, key: tuple[Any, ...]) -> list[Any]:
             width = x.ndim - sum(widths)
             result += [item, *[slice(None)] * width]
         elif _is_mask(item):
-            result += item.nonzero_within(sizes_of(x)[axis : axis + width])
+            result += nonzero(
+                SpecifyShape(tuple(range(width)), is_mask=True)(item, *sizes_of(x)[axis : axis + width])
+            )
         else:
             result.append(item)
         axis += width
@@ -119,20 +131,21 @@ def _written(part: Variable, values: Any, overwrite: bool) -> Variable:
     y = as_variable(values)
     if y.dtype in FLOATS and part.dtype not in FLOATS:
         raise rejection("cannot write {1} into {0} without a cast", part, y, kind=TypeError)
-    y, node, depth = convert(y, part.dtype), part.inputs[0], part.op.depth
-    if isinstance(node.op, Gather):
-        new = Scatter(node.op.axis, overwrite)(node.inputs[0], y, *node.inputs[1:])
-        node, depth = node.inputs[0], depth - 1
-    else:
+    y, node = convert(y, part.dtype), part.inputs[0]
+    if y.ndim > part.ndim:  # NumPy lets a value have leading unit axes
+        y = shuffle(y, range(y.ndim - part.ndim, y.ndim))
+    if part.op.depth == 0 or isinstance(node.op, DimShuffle):
         y = Broadcast()(y, *sizes_of(node))
-        new = y if overwrite else node + y
-    # `new` replaces `node`. Carry that up through the views to the tensor that was indexed.
-    for _ in range(depth):
-        whole = node.inputs[0]
+        y, overwrite = y if overwrite else node + y, True
+    # Write `y` into `node`'s input, then that into its own, up to the tensor that was indexed.
+    for _ in range(part.op.depth):
+        whole, *others = node.inputs
         if isinstance(node.op, DimShuffle):
-            new = node.op.inverse(whole.ndim)(new)
+            y = node.op.inverse(whole.ndim)(y)
         else:
-            assert isinstance(node.op, Slice)
-            new = Switch(node.op.pad(filled_like(True, node, "bool"), node), node.op.pad(new, node), whole)
-        node = whole
-    return new
+            assert isinstance(node.op, Slice | Gather)
+            if isinstance(node.op, Slice):
+                others = [replace(node.op, axis=0)(Iota()(sizes_of(whole)[node.op.axis]), *others)]
+            y = Scatter(node.op.axis, overwrite)(whole, y, *others)
+        node, overwrite = whole, True
+    return y

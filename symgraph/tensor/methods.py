@@ -8,7 +8,18 @@ from symgraph.configuration import config
 from symgraph.graph.operators import METHODS
 from symgraph.graph.variable import Variable
 from symgraph.ops import scalar, views
-from symgraph.tensor import creation, elementwise, indexing, products, reductions, shaping
+from symgraph.tensor import (
+    arranging,
+    creation,
+    cumulative,
+    elementwise,
+    indexing,
+    masks,
+    ordering,
+    products,
+    reductions,
+    shaping,
+)
 
 
 def _evaluate(x: Variable, inputs_to_values: Mapping[Variable, Any] | None = None) -> Any:
@@ -68,6 +79,10 @@ _FUNCTIONS_AS_METHODS = {
     creation: "zeros_like ones_like",
     products: "dot",
     indexing: "take",
+    cumulative: "prod cumsum cumprod norm",
+    ordering: "sort argsort",
+    masks: "nonzero nonzero_values",
+    arranging: "repeat diagonal trace",
 }
 
 

@@ -20,6 +20,7 @@ __all__ = [
     "ceil",
     "cos",
     "cosh",
+    "digamma",
     "divide",
     "erf",
     "erfc",
@@ -29,6 +30,7 @@ __all__ = [
     "floor",
     "floor_div",
     "floor_divide",
+    "gammaln",
     "int_div",
     "invert",
     "isinf",
@@ -47,6 +49,7 @@ __all__ = [
     "or_",
     "pow",
     "power",
+    "psi",
     "right_shift",
     "sgn",
     "sign",
@@ -93,4 +96,5 @@ log, log2, log10, log1p, log1mexp = ops.Log, ops.Log2, ops.Log10, ops.Log1p, ops
 sin, cos, tan, sinh, cosh, tanh = ops.Sin, ops.Cos, ops.Tan, ops.Sinh, ops.Cosh, ops.Tanh
 arcsin, arccos, arctan, arctan2 = ops.Arcsin, ops.Arccos, ops.Arctan, ops.Arctan2
 arcsinh, arccosh, arctanh = ops.Arcsinh, ops.Arccosh, ops.Arctanh
-erf, erfc = ops.Erf, ops.Erfc
+erf, erfc, gammaln = ops.Erf, ops.Erfc, ops.Gammaln
+digamma = psi = ops.Digamma

@@ -125,6 +125,10 @@ def concatenate(tensor_list: Sequence[Any], axis: int = 0) -> Variable:
     return views.Concatenate(axis)(*parts) if len(parts) > 1 else parts[0]
 
 
+def join(axis: int, *tensors: Any) -> Variable:
+    return concatenate(tensors, axis)
+
+
 def stack(tensors: Sequence[Any], axis: int = 0) -> Variable:
     if not isinstance(tensors, list | tuple) or not tensors:
         raise TypeError("stack takes a list of one or more tensors")

@@ -23,7 +23,7 @@ def ops_after_rewriting(build):
         (lambda x: x - -x, ["Add"]),
         (lambda x: x / 4, ["Mul"]),
         (lambda x: x / 3, ["Div"]),
-        (lambda x: x**-5, ["Sqr", "Sqr", "Mul", "Div"]),
+        (lambda x: x**-5, ["Div", "Sqr", "Sqr", "Mul"]),
         (lambda x: x**0.5, ["Sqrt"]),
         (lambda x: x[:, None].T.T, ["DimShuffle"]),
         (lambda x: x.reshape((1, -1)).sum(), ["Sum"]),

@@ -3,8 +3,10 @@
 from collections import namedtuple
 
 import numpy as np
+import scipy.signal
 import scipy.special
 
+import symgraph as sg
 import symgraph.tensor as T
 
 Case = namedtuple("Case", "build reference shapes shortest longest")
@@ -107,3 +109,237 @@ for label, key, shape in [
         build = lambda m, x, y, k=key, w=write: w(x[k], y) ** 2  # noqa: E731
         twin = lambda x, y, k=key, a=add: written(x, k, y, a) ** 2  # noqa: E731
         case(f"{write.__name__} {label}", build, (n, 3), shape, reference=twin)
+
+case("many pieces", lambda m, x: m.concatenate([x * k for k in range(6)] + [x[:, :0]], 1) ** 2, (n, 3))
+case("stack of many", lambda m, x: m.stack([m.sin(x[k]) for k in range(7)]) * x, (7, n))
+case("mask", lambda m, x: x[x > 0.3] ** 2, (n, 3), longest=301)
+case("mask of rows", lambda m, x: x[x[:, 0] > 0, 1:] ** 2, (n, 3), longest=301)
+case("nonzero", lambda m, x: m.stack(m.nonzero(x > 0.5)), (2, n, 3), longest=301)
+case("prod", lambda m, x: m.prod(1 + x / 300, axis=0), (n, 3), longest=301)
+case("prod of all", lambda m, x: m.prod(1 + x / 300, keepdims=True), (2, n), longest=301)
+case("cumsum", lambda m, x: m.cumsum(x * x, axis=1), (n, 6))
+case("cumsum of all", lambda m, x: m.cumsum(x * x), (n, 2), longest=301)
+case("cumprod", lambda m, x: m.cumprod(1 + x / 300, axis=0), (n, 3), longest=301)
+case("diff", lambda m, x: m.diff(x, 2, 0) ** 2, (n, 2))
+case("sort", lambda m, x: m.sort(x, 0) ** 2, (n, 2), longest=33)
+case("argsort", lambda m, x: m.argsort(x), (n, 5))
+case("tile", lambda m, x: m.tile(x, (2, 1, 3)) ** 2, (n, 2))
+case("repeat", lambda m, x: m.repeat(x, 3, 0) ** 2, (n, 2))
+case("repeat by counts", lambda m, x: m.repeat(x, [0, 2, 0, 1, 0], 1) ** 2, (n, 5))
+case("roll", lambda m, x: m.roll(x, (5, -1), (0, 1)) * x, (n, 3))
+case("roll of all", lambda m, x: m.roll(x, 4) * x, (n, 3))
+case("flip", lambda m, x: m.flip(x, 0) * x, (n, 3))
+case("pad", lambda m, x: m.pad(x, ((1, 2), (0, 3)), constant_values=0.5) ** 2, (n, 3))
+for how in ("edge", "wrap", "reflect", "symmetric"):
+    case(f"pad {how}", lambda m, x, how=how: m.pad(x, (2, 4), how) ** 2, (n, 3), shortest=1)
+case("diagonal", lambda m, x: m.diagonal(x, -1, 2, 0) ** 2, (n, 2, 5))
+case("diag", lambda m, x: m.diag(x * x, 2) + m.diag(x, -2), (n,), longest=601)
+case("trace", lambda m, x: m.trace(x * x, 1), (n, 20))
+case("triangles", lambda m, x: m.tril(x, 1) * m.triu(x, -2), (2, n, 19))
+case(
+    "fill_diagonal",
+    lambda m, x, y: m.fill_diagonal(x, y) ** 2,
+    (n, 4),
+    (),
+    reference=lambda x, y: np.where(np.eye(*x.shape), y, x) ** 2,
+)
+case(
+    "split",
+    lambda m, x: m.mul(*m.split(x, [2, 2], 2, axis=1)),
+    (n, 4),
+    reference=lambda x: x[:, :2] * x[:, 2:],
+)
+case("alloc", lambda m, x: m.alloc(x * x, 3, x.shape[0]), (n,), reference=lambda x: np.tile(x * x, (3, 1)))
+case(
+    "one_hot",
+    lambda m, x: m.one_hot(x.argmax(1), 5, x.dtype) * x,
+    (n, 5),
+    reference=lambda x: np.eye(5)[x.argmax(1)] * x,
+    longest=33,
+)
+case(
+    "batched_dot",
+    lambda m, x, y: m.batched_dot(x, y),
+    (n, 4, 6),
+    (n, 6),
+    reference=lambda x, y: np.einsum("bij,bj->bi", x, y),
+)
+for order in (1, 2, 3, np.inf):
+    twin = lambda x, order=order: np.linalg.norm(x, order, axis=1)  # noqa: E731
+    case(f"norm {order}", lambda m, x, order=order: x.norm(order, axis=1), (n, 4), reference=twin, longest=33)
+for subscripts, *shapes in [
+    ("ij,jk,kl->il", (n, 9), (9, 12), (12, 3)),
+    ("bij,bjk->kbi", (n, 5, 6), (n, 6, 7)),
+    ("iij->j", (3, 3, n)),
+    ("...j,kj", (n, 2, 6), (4, 6)),
+    ("i,j,ij->", (n,), (4,), (n, 4)),
+    ("ab,ac->cab", (n, 2), (n, 3)),
+]:
+    case(f"einsum {subscripts}", lambda m, *x, s=subscripts: m.einsum(s, *x), *shapes, longest=1001)
+
+expit, softmax = scipy.special.expit, scipy.special.softmax
+case(
+    "relu",
+    lambda m, x: m.nnet.relu(x) * m.nnet.relu(x + 1, 0.1),
+    (n,),
+    reference=lambda x: x.clip(0) * np.maximum(x + 1, 0.1 * (x + 1)),
+    longest=33,
+)
+case(
+    "elu",
+    lambda m, x: m.nnet.elu(x, 0.5),
+    (n,),
+    reference=lambda x: np.where(x > 0, x, 0.5 * np.expm1(x)),
+    longest=33,
+)
+case(
+    "binary cross-entropy",
+    lambda m, x, t: (
+        m.nnet.binary_crossentropy(m.nnet.sigmoid(x), t) + m.nnet.sigmoid_binary_crossentropy(x, t)
+    ),
+    (n,),
+    (n,),
+    reference=lambda x, t: -2 * (t * np.log(expit(x)) + (1 - t) * np.log(expit(-x))),
+)
+case(
+    "categorical cross-entropy",
+    lambda m, x, t: m.nnet.categorical_crossentropy(m.nnet.softmax(x), t),
+    (n, 4),
+    (n, 4),
+    reference=lambda x, t: -(t * np.log(softmax(x, 1))).sum(1),
+    shortest=1,
+)
+case(
+    "cross-entropy of labels",
+    lambda m, x: m.nnet.categorical_crossentropy(m.nnet.softmax(x), m.arange(x.shape[0]) % 4),
+    (n, 4),
+    reference=lambda x: -np.log(softmax(x, 1))[np.arange(len(x)), np.arange(len(x)) % 4],
+    shortest=1,
+)
+case(
+    "batch normalisation",
+    lambda m, x, a, b: m.nnet.batch_normalization_train(x, a, b, "spatial")[0],
+    (n, 3, 4),
+    (3,),
+    (3,),
+    reference=lambda x, a, b: (
+        (x - x.mean((0, 2))[:, None]) * (a / np.sqrt(x.var((0, 2)) + 1e-4))[:, None] + b[:, None]
+    ),
+    shortest=1,
+)
+
+
+def convolved(x, w, padding, stride=1, dilation=1, groups=1, flip=True):
+    """By SciPy, a pair of channels at a time."""
+    rank = x.ndim - 2
+    x, steps = np.pad(x, [(0, 0), (0, 0), *padding]), np.broadcast_to(stride, rank)
+    spread = np.zeros((*w.shape[:2], *((k - 1) * dilation + 1 for k in w.shape[2:])))
+    spread[:, :, *[slice(None, None, dilation)] * rank] = w
+    slide, inputs = scipy.signal.convolve if flip else scipy.signal.correlate, np.split(x, groups, 1)
+    maps = [
+        slide(inputs[o * groups // len(w)], spread[o : o + 1, :: -1 if flip else 1], "valid")
+        for o in range(len(w))
+    ]
+    return np.concatenate(maps, 1)[:, :, *(slice(None, None, s) for s in steps)]
+
+
+def convolution(name, shapes, options, *geometry, **more):
+    op = getattr(T.nnet, f"conv{len(shapes[0]) - 2}d")
+    twin = lambda x, w: convolved(x, w, *geometry, **more)  # noqa: E731
+    case(f"conv {name}", lambda m, x, w: op(x, w, **options), *shapes, reference=twin, shortest=1, longest=70)
+
+
+convolution("valid", [(n, 3, 9, 8), (20, 3, 3, 2)], {}, [(0, 0)] * 2)
+convolution(
+    "full",
+    [(1, 6, 5, n), (7, 6, 2, 3)],
+    {"border_mode": "full", "filter_flip": False},
+    [(1, 1), (2, 2)],
+    flip=False,
+)
+convolution(
+    "same",
+    [(n, 1, 7, 6), (2, 1, 4, 3)],
+    {"border_mode": "same", "subsample": (1, 2)},
+    [(1, 2), (0, 1)],
+    (1, 2),
+)
+convolution(
+    "dilated",
+    [(2, n, 8, 8), (9, n, 3, 3)],
+    {"border_mode": "half", "filter_dilation": 2},
+    [(2, 2)] * 2,
+    dilation=2,
+)
+convolution(
+    "grouped",
+    [(n, 12, 6, 7), (18, 6, 3, 3)],
+    {"border_mode": (1, (0, 2)), "num_groups": 2, "subsample": 2},
+    [(1, 1), (0, 2)],
+    2,
+    groups=2,
+)
+convolution("1 by 1", [(2, 10, 3, 3), (n, 10, 1, 1)], {}, [(0, 0)] * 2)
+convolution("1-D", [(3, 5, n), (8, 5, 3)], {"border_mode": 1}, [(1, 1)])
+convolution("3-D", [(n, 2, 4, 5, 4), (6, 2, 2, 3, 2)], {"subsample": (2, 1, 1)}, [(0, 0)] * 3, (2, 1, 1))
+
+
+def upsampled(x, w):
+    spread = np.zeros((*x.shape[:2], *(2 * k - 1 for k in x.shape[2:])))
+    spread[:, :, ::2, ::2] = x
+    return convolved(spread, w.swapaxes(0, 1), [(1, 1)] * 2, flip=False)
+
+
+case(
+    "conv transposed",
+    lambda m, x, w: m.nnet.conv2d_transpose(x, w, border_mode=1, input_dilation=2),
+    (n, 9, 4, 3),
+    (9, 7, 3, 3),
+    reference=upsampled,
+    shortest=1,
+    longest=70,
+)
+
+
+def pooled(x, reduce, width, stride, pad=0, fill=np.nan, partial=False):
+    for axis in (-2, -1):
+        x = np.pad(np.moveaxis(x, axis, -1), [(0, 0)] * (x.ndim - 1) + [(pad, pad)], constant_values=fill)
+        starts = range(0, x.shape[-1] - (max(width - stride, 0) if partial else width - 1), stride)
+        x = np.moveaxis(np.stack([reduce(x[..., k : k + width], -1) for k in starts], -1), -1, axis)
+    return x
+
+
+for name, shape, options, twin in [
+    ("max", (n, 3, 6, 7), (2, True), (np.max, 2, 2)),
+    ("max of partial windows", (n, 7, 8), (3, False, 2), (np.max, 3, 2, 0, 0, True)),
+    ("max with padding", (2, n, 5, 5), (3, True, 2, 1), (np.nanmax, 3, 2, 1)),
+    ("average with padding", (n, 2, 5, 6), (3, True, 1, 1, "average_inc_pad"), (np.mean, 3, 1, 1, 0)),
+    ("average without padding", (n, 2, 5, 6), (3, True, 2, 1, "average_exc_pad"), (np.nanmean, 3, 2, 1)),
+    ("sum with gaps", (7, n), (2, False, 3, 0, "sum"), (np.sum, 2, 3, 0, 0, True)),
+]:
+    build = lambda m, x, o=options: m.signal.pool.pool_2d(x, *o) ** 2  # noqa: E731
+    case(f"pool {name}", build, shape, reference=lambda x, t=twin: pooled(x, *t) ** 2, shortest=1, longest=33)
+
+
+def recurrence(x, w):
+    state, states = np.zeros((x.shape[1], len(w))), []
+    for item in x:
+        state = np.tanh(item @ w / 3 + state @ w / 5)
+        states.append(state)
+    return np.array(states).reshape(x.shape)
+
+
+def scanned(m, x, w):
+    start = m.zeros((x.shape[1], w.shape[0]), x.dtype)
+    return sg.scan(lambda item, state: m.tanh(item @ w / 3 + state @ w / 5), x, start)[0]
+
+
+case("scan over time", scanned, (n, 3, 6), (6, 6), reference=recurrence, longest=301)
+case("scan over a batch", scanned, (3, n, 20), (20, 20), reference=recurrence, longest=2001)
+case(
+    "ifelse",
+    lambda m, x: sg.ifelse(x.sum() > 0, m.exp(x) * x.sum(), m.sin(x)) * x,
+    (n,),
+    reference=lambda x: (np.exp(x) * x.sum() if x.sum() > 0 else np.sin(x)) * x,
+    longest=301,
+)

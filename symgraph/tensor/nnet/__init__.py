@@ -11,10 +11,39 @@ from symgraph.tensor.nnet.activations import (
     softplus,
     softsign,
 )
+from symgraph.tensor.nnet.convolution import (
+    conv1d,
+    conv1d_transpose,
+    conv2d,
+    conv2d_transpose,
+    conv3d,
+    conv3d_transpose,
+)
+from symgraph.tensor.nnet.losses import (
+    binary_crossentropy,
+    categorical_crossentropy,
+    sigmoid_binary_crossentropy,
+)
+from symgraph.tensor.nnet.normalization import (
+    batch_normalization,
+    batch_normalization_test,
+    batch_normalization_train,
+)
 
 logsoftmax = log_softmax
 
 __all__ = [
+    "batch_normalization",
+    "batch_normalization_test",
+    "batch_normalization_train",
+    "binary_crossentropy",
+    "categorical_crossentropy",
+    "conv1d",
+    "conv1d_transpose",
+    "conv2d",
+    "conv2d_transpose",
+    "conv3d",
+    "conv3d_transpose",
     "elu",
     "hard_sigmoid",
     "log_softmax",
@@ -22,6 +51,7 @@ __all__ = [
     "relu",
     "selu",
     "sigmoid",
+    "sigmoid_binary_crossentropy",
     "softmax",
     "softplus",
     "softsign",

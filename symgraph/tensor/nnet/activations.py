@@ -35,7 +35,7 @@ def elu(x: Any, alpha: Any = 1) -> Variable:
 
 
 def selu(x: Any) -> Variable:
-    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+    return elu(x, 1.6732632423543772) * 1.0507009873554805
 
 
 def hard_sigmoid(x: Any) -> Variable:

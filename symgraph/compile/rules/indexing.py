@@ -4,11 +4,11 @@ from functools import partial, reduce
 
 from codegen.ir.expr import Expr, as_index, const, select, value_of
 from codegen.ir.sizes import Size, indices
-from codegen.ir.stages import Stage, copy_of, loops_of
+from codegen.ir.stages import Stage, copy_of, inline, loops_of
 from symgraph.compile.lowering import At, Lowering, lowers
 from symgraph.graph.sizes import UNKNOWN
 from symgraph.graph.variable import Variable
-from symgraph.ops.indexing import Gather, Indexed, Pad, Scatter, Slice, out_of_bounds
+from symgraph.ops.indexing import Gather, Indexed, Pad, Scatter, Slice, is_range, out_of_bounds
 from symgraph.ops.views import Iota
 
 
@@ -44,13 +44,17 @@ def _positions(
     for axis, x in enumerate(index_nodes, op.axis):
         length, known = source[axis], lowering.operands[x].value
         if known is not UNKNOWN:
-            positions.append(known + length if sizes.at_most(known, -1) else known)
-            if not (sizes.at_most(0, positions[-1]) and sizes.at_most(positions[-1], length - 1)):
-                raise out_of_bounds(sizes.present(known), axis)
-            continue
+            position = known + length if sizes.at_most(known, -1) else known
+            if sizes.at_most(0, position) and sizes.at_most(position, length - 1):
+                positions.append(position)
+                continue
         index = lowering.broadcast_load(x, common, common_shape)
-        if isinstance(x.op, Iota) and sizes.at_most(lowering.shape(x)[0], length):
-            positions.append(index.at[0])
+        if is_range(x) and sizes.at_most(
+            lowering.shape(x if isinstance(x.op, Iota) else x.inputs[0])[0], length
+        ):
+            while index.op == "load":
+                index = inline(index.source, index)
+            positions.append(as_index(index))
             continue
         wrapped = select(index < 0, index + value_of(length), index)
         conditions.append(wrapped.cast("uint64") < value_of(length).cast("uint64"))

@@ -1,0 +1,90 @@
+"""Derivatives that are built on `grad`, and ways to alter it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from symgraph.autodiff.reverse import grad
+from symgraph.graph.variable import TensorType, Variable, rejection
+from symgraph.ops import gradients
+from symgraph.ops.base import as_variable, convert
+from symgraph.ops.loops import Loop
+from symgraph.ops.scalar import Eq
+from symgraph.ops.views import Identity, Iota, filled_like, reshape, sizes_of
+
+Variables = Variable | Sequence[Variable]
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, list | tuple) else [items]
+
+
+def _shaped_as(model: Any, results: Sequence[Variable]) -> Any:
+    return type(model)(results) if isinstance(model, list | tuple) else results[0]
+
+
+def Lop(
+    f: Variables,
+    wrt: Variables,
+    eval_points: Any,
+    consider_constant: Any = None,
+    disconnected_inputs: str = "raise",
+) -> Any:
+    """`eval_points` times the Jacobian of `f` in `wrt`."""
+    if len(_listed(f)) != len(_listed(eval_points)):
+        raise ValueError(f"there are {len(_listed(eval_points))} eval_points for {len(_listed(f))} variables")
+    # Each gets a node of its own, so that one of `f` may depend on another, or come twice.
+    seeds = {Identity()(y): point for y, point in zip(_listed(f), _listed(eval_points), strict=True)}
+    return grad(None, wrt, consider_constant, disconnected_inputs, known_grads=seeds)
+
+
+def Rop(f: Variables, wrt: Variables, eval_points: Any, disconnected_outputs: str = "raise") -> Any:
+    """The Jacobian of `f` in `wrt`, times `eval_points`. Lop is linear, and this is its transpose."""
+    dummies = [Identity()(filled_like(0, y)) for y in _listed(f)]
+    pulled = Lop(f, _listed(wrt), dummies, disconnected_inputs="ignore")
+    return _shaped_as(f, Lop(pulled, dummies, _listed(eval_points), disconnected_inputs=disconnected_outputs))
+
+
+def jacobian(
+    expression: Variable, wrt: Variables, consider_constant: Any = None, disconnected_inputs: str = "raise"
+) -> Any:
+    """The derivative of every element: its shape is that of `expression`, then that of `wrt`."""
+    if expression.ndim == 0:
+        return grad(expression, wrt, consider_constant, disconnected_inputs)
+    row, count, sizes = TensorType("int64", ())("row"), expression.size, sizes_of(expression)
+    one_hot = reshape(convert(Eq(Iota()(count), row), expression.dtype), sizes)
+    rows = Lop(expression, _listed(wrt), one_hot, consider_constant, disconnected_inputs)
+    stacked = zip(Loop(count, row, {}, {}, rows).histories(), _listed(wrt), strict=True)
+    return _shaped_as(wrt, [reshape(result, [*sizes, *sizes_of(x)]) for result, x in stacked])
+
+
+def hessian(
+    cost: Variable, wrt: Variables, consider_constant: Any = None, disconnected_inputs: str = "raise"
+) -> Any:
+    """For each variable of `wrt`, the second derivatives of the scalar `cost` in that one alone."""
+    slopes = grad(cost, _listed(wrt), consider_constant, disconnected_inputs)
+    pairs = zip(slopes, _listed(wrt), strict=True)
+    return _shaped_as(wrt, [jacobian(slope, x, consider_constant, "ignore") for slope, x in pairs])
+
+
+def hessian_vector_product(cost: Variable, wrt: Variables, vectors: Any) -> Any:
+    """The Hessian in all of `wrt` together, times `vectors`, at the price of a few gradients."""
+    return Lop(grad(cost, _listed(wrt)), wrt, _listed(vectors), disconnected_inputs="ignore")
+
+
+def zero_grad(x: Any) -> Variable:
+    return gradients.ZeroGrad()(as_variable(x))
+
+
+def disconnected_grad(x: Any) -> Variable:
+    """As `zero_grad`, but a variable that is reached only through it counts as disconnected."""
+    return gradients.DisconnectedGrad()(as_variable(x))
+
+
+def grad_clip(x: Any, lower_bound: float, upper_bound: float) -> Variable:
+    if lower_bound > upper_bound:
+        raise rejection(f"the bounds {lower_bound} and {upper_bound} of grad_clip are in the wrong order")
+    return gradients.GradClip(float(lower_bound), float(upper_bound))(as_variable(x))
+
+
+def grad_scale(x: Any, multiplier: float) -> Variable:
+    return gradients.GradScale(float(multiplier))(as_variable(x))

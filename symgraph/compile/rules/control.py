@@ -1,0 +1,140 @@
+"""Loops, lazy choices and host calls as index stages."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from codegen.ir.expr import Expr, select, value_of
+from codegen.ir.sizes import Size, Symbol, indices
+from codegen.ir.stages import (
+    HostCall,
+    Program,
+    Repeat,
+    Stage,
+    copy_of,
+    distinct,
+    elementwise,
+    inline,
+    is_view,
+    loops_of,
+)
+from symgraph.compile.lowering import FAMILIES, At, Lowering, lowers
+from symgraph.graph.sizes import UNKNOWN
+from symgraph.graph.traversal import toposort
+from symgraph.graph.variable import Array, Op, Variable
+from symgraph.ops.control import IfElse, Scan
+from symgraph.ops.host import HostOp
+from symgraph.ops.inference import infer
+from symgraph.rewrites import optimize
+
+
+@lowers(IfElse)
+def _if_else(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    """The branches are conditional, so this picks between one that ran and one that holds anything."""
+    condition, x, y = node.inputs
+    return select(lowering.load(condition, ()), lowering.load(x, at), lowering.load(y, at))
+
+
+@lowers(HostOp)
+def _host_call(lowering: Lowering, op: Op, node: Variable, at: At) -> Stage:
+    result = Stage("", node.dtype, lowering.shape(node))
+    result.region = HostCall(partial(_evaluate_into, op), [lowering.stages[x] for x in node.inputs], [result])
+    return result
+
+
+def _evaluate_into(op: Op, *arrays: Array) -> None:
+    with np.errstate(all="ignore"):
+        arrays[-1][...] = op.evaluate(*arrays[:-1])
+
+
+class _Loop:
+    """The results of one loop. Only the carries and inputs that the wanted ones need are lowered."""
+
+    def __init__(self, outer: Lowering, members: list[Variable]) -> None:
+        self.ops = {node: node.op for node in members if isinstance(node.op, Scan)}
+        self.outer, self.body, self.steps = outer, self.ops[members[0]].body, members[0].inputs[0]
+        body = self.body
+        self.values = dict(zip(body.placeholders, members[0].inputs[1:], strict=True))
+        roots = [*(op.value for op in self.ops.values()), *body.updates, *filter(None, [body.stop])]
+        self.rewritten = dict(zip(roots, optimize(roots), strict=True))
+        self.updates = {carry: self.rewritten[x] for carry, x in zip(body.carries, body.updates, strict=True)}
+        leaves = body.leaves([outer.operands[x] for x in members[0].inputs])
+        operands = infer(toposort(self.rewritten.values()), leaves, outer.sizes)
+        self.inner = Lowering(operands, outer.sizes, {}, outer.failures)
+        self.needs: dict[tuple[Variable, ...], list[Variable]] = {}
+
+    def _placeholders_for(self, members: Sequence[Variable]) -> list[Variable]:
+        def inputs_of(node: Variable) -> Sequence[Variable]:
+            return [self.updates[node]] if node in self.updates else self.inner.value_inputs(node)
+
+        if tuple(members) not in self.needs:
+            roots = [*(self.ops[node].value for node in members), *filter(None, [self.body.stop])]
+            reached = set(toposort([self.rewritten[x] for x in roots], inputs_of=inputs_of))
+            read = (x for x in self.values if x in reached and self.inner.operands[x].value is UNKNOWN)
+            self.needs[tuple(members)] = list(read)
+        return self.needs[tuple(members)]
+
+    def inputs_for(self, members: Sequence[Variable]) -> Sequence[Variable]:
+        return [self.values[x] for x in self._placeholders_for(members)]
+
+    def stages_for(self, members: Sequence[Variable]) -> list[Stage]:
+        body, inner, outer = self.body, self.inner, self.outer
+        counter, count = Symbol(f"t{len(outer.stages)}"), outer.operands[self.steps].value
+        position = count - 1 - counter if body.reverse else counter
+        reads: dict[Stage, Stage] = {}
+        inner.stages[body.step] = elementwise("step", (), value_of(position))
+        for x in self._placeholders_for(members):
+            source = outer.stages[self.values[x]]
+            if x in self.updates:
+                inner.stages[x] = Stage(f"carry_{len(reads)}", x.dtype, source.shape)
+                reads[inner.stages[x]] = copy_of(source)
+            else:
+                shape = inner.shape(x)
+                at = (position, *indices(shape)) if x in body.sequences else indices(shape)
+                inner.stages[x] = elementwise(
+                    source.name, shape, _seen_from_inside(source, at, reads), source.origin
+                )
+        carries = [x for x in self.updates if x in inner.stages]
+        written = [node for node in members if self.ops[node].kind != "final"]
+        wanted = [*(self.ops[node].value for node in written), *filter(None, [body.stop])]
+        results = distinct(
+            inner.lower([*(self.rewritten[x] for x in wanted), *(self.updates[x] for x in carries)])
+        )
+        updates = dict(zip((inner.stages[x] for x in carries), results[len(wanted) :], strict=True))
+        stages = {x: Stage(f"{outer.name(x)}_{n}", x.dtype, outer.shape(x)) for n, x in enumerate(members)}
+        region = Repeat(
+            counter,
+            count,
+            position,
+            Program(results[: len(wanted)], updates, inner.checks),
+            reads,
+            writes={stages[node]: result for node, result in zip(written, results, strict=False)},
+            finals={stages[x]: inner.stages[self.ops[x].value] for x in members if x not in written},
+            stop=results[len(written)] if body.stop is not None else None,
+        )
+        for node, stage in stages.items():
+            stage.region, stage.origin = region, str(node.origin)
+        return list(stages.values())
+
+
+def _seen_from_inside(stage: Stage, at: Sequence[Size], reads: dict[Stage, Stage]) -> Expr:
+    """Element `at` of an outer stage. A view is stored only if it would be read across its rows."""
+    element = stage.load(at)
+    while element.op == "load" and is_view(source := element.source) and _keeps_order(source):
+        element = inline(source, element)
+    if element.op != "load":
+        return element
+    inside = next((x for x, outer in reads.items() if outer is element.source), None)
+    inside = inside or Stage(element.source.name, element.source.dtype, element.source.shape)
+    reads[inside] = element.source
+    return inside.load(element.at)
+
+
+def _keeps_order(view: Stage) -> bool:
+    assert view.body is not None
+    depths = [loop.depth for loop in loops_of(view.body.at)]
+    return depths == sorted(depths)
+
+
+FAMILIES[Scan] = _Loop

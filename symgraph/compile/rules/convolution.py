@@ -1,0 +1,72 @@
+"""Convolutions as stages that the scheduler recognises as matrix products, read straight from the image."""
+
+import itertools
+from dataclasses import replace
+
+from codegen.ir.expr import Expr, const
+from codegen.ir.sizes import Size, indices
+from codegen.ir.stages import Stage, copy_of, elementwise, is_view, loops_of
+from symgraph.compile.lowering import At, Lowering, lowers
+from symgraph.graph.variable import Variable
+from symgraph.ops.convolution import FILTERS, IMAGE, Conv, Fold, Windows
+
+
+def _zeros(name: str, shape: At, dtype: str) -> Stage:
+    return elementwise(name, shape, const(0, dtype))
+
+
+@lowers(Conv)
+def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr | Stage:
+    image, filters, result = op.shapes(lowering.sizes, *(lowering.operands[x] for x in node.inputs))
+    (batch, *counts, groups, outputs), (_, *widths, channels, _) = result, filters
+    # With the channels last, one row of a window is contiguous: its last axis and the channels are one loop.
+    merges = bool(widths) and groups == 1 and op.dilations[-1] == 1
+    window = [*widths[:-1], widths[-1] * channels] if merges else [*widths, channels]
+    n, *rest = indices([batch, *counts, groups, *window, outputs])
+    p, g, (*k, c), o = rest[: len(counts)], rest[len(counts)], rest[len(counts) + 1 : -1], rest[-1]
+    flat = (g, *k, c, o)
+    if merges:
+        k, c = [*k, c // channels], c % channels
+    spatial = (pi * s + ki * d for pi, s, ki, d in zip(p, op.strides, k, op.dilations, strict=True))
+    positions: list[tuple[Size, ...]] = [(n, *spatial, g, c), (g, *k, c, o), (n, *p, g, o)]
+    at = positions.pop(op.gives)
+    left, right = (
+        _in_c_order(lowering.stages[x]).load(where) for x, where in zip(node.inputs, positions, strict=False)
+    )
+    stage = Stage(
+        lowering.name(node), node.dtype, lowering.shape(node), loops_of([n, *rest]), at, left * right, "add"
+    )
+    stage.origin = str(node.origin)
+    if op.gives == IMAGE:
+        stage.base = _zeros(stage.name, image, node.dtype)
+    if op.gives != FILTERS or not merges:
+        return stage
+    stage.shape, stage.at = (groups, *window, outputs), flat
+    *leading, last, channel, output = result_at
+    return stage.load([*leading, last * channels + channel, output])
+
+
+def _in_c_order(stage: Stage) -> Stage:
+    if not is_view(stage):
+        return stage
+    return replace(copy_of(stage), keeps_layout=True)
+
+
+def _in_image(op: Windows | Fold, at: At) -> At:
+    n, *rest, c = at
+    p, k = rest[: len(op.widths)], rest[len(op.widths) :]
+    return (n, *itertools.starmap(lambda pi, s, ki: pi * s + ki, zip(p, op.strides, k, strict=True)), c)
+
+
+@lowers(Windows)
+def _windows(lowering: Lowering, op: Windows, node: Variable, at: At) -> Expr:
+    return lowering.load(node.inputs[0], _in_image(op, at))
+
+
+@lowers(Fold)
+def _fold(lowering: Lowering, op: Fold, node: Variable, _: At) -> Stage:
+    windows, shape = node.inputs[0], lowering.shape(node)
+    at, zeros = indices(lowering.shape(windows)), _zeros(lowering.name(node), shape, node.dtype)
+    return Stage(
+        "", node.dtype, shape, loops_of(at), _in_image(op, at), lowering.load(windows, at), "add", zeros
+    )

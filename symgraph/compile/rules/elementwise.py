@@ -1,0 +1,126 @@
+"""Elementwise ops and views as index stages."""
+
+from codegen.ir.expr import Expr, const, make, select, value_of
+from codegen.ir.sizes import Size, flatten, indices
+from codegen.ir.stages import Stage, elementwise, loops_of
+from symgraph.compile.lowering import At, Lowering, lowers
+from symgraph.graph.variable import Constant, Op, Variable
+from symgraph.ops import scalar, views
+from symgraph.ops.base import Cast
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.host import Assert
+from symgraph.ops.random import Threefry
+
+_MAX_FUSED_PIECES = 4  # a fused concatenation tests every piece at every element
+
+
+@lowers(Elemwise)
+def _elemwise(lowering: Lowering, op: Elemwise, node: Variable, at: At) -> Expr:
+    args = tuple(lowering.broadcast_load(x, at, lowering.shape(node)) for x in node.inputs)
+    if op is scalar.Pow and node.dtype.startswith("int"):
+        exponent = node.inputs[1]
+        if not (isinstance(exponent, Constant) and (exponent.data >= 0).all()):
+            lowering.check(node, at, args[1] >= 0, args[1], scalar.negative_power)
+    if op is scalar.Sqr:
+        return args[0] * args[0]
+    return make("select" if op is scalar.Switch else op.name.lower(), node.dtype, args)
+
+
+@lowers(Cast, views.Identity)
+def _cast(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    return lowering.load(node.inputs[0], at).cast(node.dtype)
+
+
+@lowers(views.Iota)
+def _iota(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    return value_of(at[0])
+
+
+@lowers(views.DimShuffle)
+def _shuffle(lowering: Lowering, op: views.DimShuffle, node: Variable, at: At) -> Expr:
+    (x,) = node.inputs
+    return lowering.load(x, [at[op.order.index(axis)] if axis in op.order else 0 for axis in range(x.ndim)])
+
+
+@lowers(views.Broadcast)
+def _broadcast(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    return lowering.broadcast_load(node.inputs[0], at, lowering.shape(node))
+
+
+@lowers(views.SumTo)
+def _sum_to(lowering: Lowering, op: Op, node: Variable, _: At) -> Stage:
+    x, shape = node.inputs[0], lowering.shape(node)
+    source = lowering.shape(x)
+    at, extra = indices(source), len(source) - len(shape)
+    pairs = zip(at[extra:], source[extra:], shape, strict=True)
+    kept = tuple(i if wanted != 1 and lowering.sizes.equal(size, wanted) else 0 for i, size, wanted in pairs)
+    if kept == at:
+        return lowering.stages[x]
+    shape = tuple(1 if i == 0 else size for i, size in zip(kept, source[extra:], strict=True))
+    return Stage("", node.dtype, shape, loops_of(at), kept, lowering.load(x, at), "add")
+
+
+@lowers(views.Reshape)
+def _reshape(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    x, shape = node.inputs[0], lowering.shape(node)
+    source = lowering.shape(x)
+    if 0 in source:
+        return const(0, node.dtype)
+    # Axes that are unchanged at either end keep their own index. The rest go through a flat position.
+    common = min(len(source), len(shape))
+    front = next((k for k in range(common) if source[k] != shape[k]), common)
+    back = next((k for k in range(common - front) if source[-1 - k] != shape[-1 - k]), common - front)
+    flat = flatten(at[front : len(at) - back], shape[front : len(at) - back])
+    middle: list[Size] = []
+    for size in reversed(source[front + 1 : len(source) - back]):
+        flat, position = flat // size, flat % size
+        middle.insert(0, position)
+    middle = [flat, *middle][: len(source) - back - front]
+    return lowering.load(x, [*at[:front], *middle, *at[len(at) - back :]])
+
+
+@lowers(views.Vector)
+def _vector(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    result = const(0, node.dtype)
+    for position, x in enumerate(node.inputs):
+        result = select(value_of(at[0]).apply("eq", position), lowering.load(x, ()), result)
+    return result
+
+
+@lowers(views.Concatenate)
+def _concatenate(lowering: Lowering, op: views.Concatenate, node: Variable, at: At) -> Expr | Stage:
+    if len(node.inputs) > _MAX_FUSED_PIECES:
+        return _piece_by_piece(lowering, op.axis, node)
+    result, along = const(0, node.dtype), at[op.axis]
+    start: Size = 0
+    for x in node.inputs:
+        stop = start + lowering.shape(x)[op.axis]
+        inside = (value_of(along) >= value_of(start)) & (value_of(along) < value_of(stop))
+        shifted = (*at[: op.axis], along - start, *at[op.axis + 1 :])
+        result, start = select(inside, lowering.load(x, shifted, inside), result), stop
+    return result
+
+
+def _piece_by_piece(lowering: Lowering, axis: int, node: Variable) -> Stage:
+    name, shape = lowering.name(node), lowering.shape(node)
+    stage = elementwise(name, shape, const(0, node.dtype))
+    start: Size = 0
+    for x in node.inputs:
+        at = indices(lowering.shape(x))
+        position = (*at[:axis], start + at[axis], *at[axis + 1 :])
+        stage = Stage(name, node.dtype, shape, loops_of(at), position, lowering.load(x, at), "last", stage)
+        start += lowering.shape(x)[axis]
+    return stage
+
+
+@lowers(Threefry)
+def _threefry(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    return lowering.load(node.inputs[0], ()).apply("threefry", lowering.load(node.inputs[1], at))
+
+
+@lowers(Assert)
+def _assert(lowering: Lowering, op: Assert, node: Variable, at: At) -> Expr:
+    for condition in node.inputs[1:]:
+        each = indices(lowering.shape(condition))
+        lowering.check(node, each, lowering.load(condition, each).cast("bool"), const(0, "int64"), op.failure)
+    return lowering.load(node.inputs[0], at)

@@ -1,0 +1,31 @@
+"""Derivatives of every kind."""
+
+from symgraph.autodiff.checking import GradientError, verify_grad
+from symgraph.autodiff.derived import (
+    Lop,
+    Rop,
+    disconnected_grad,
+    grad_clip,
+    grad_scale,
+    hessian,
+    hessian_vector_product,
+    jacobian,
+    zero_grad,
+)
+from symgraph.autodiff.reverse import DisconnectedInputError, grad
+
+__all__ = [
+    "DisconnectedInputError",
+    "GradientError",
+    "Lop",
+    "Rop",
+    "disconnected_grad",
+    "grad",
+    "grad_clip",
+    "grad_scale",
+    "hessian",
+    "hessian_vector_product",
+    "jacobian",
+    "verify_grad",
+    "zero_grad",
+]

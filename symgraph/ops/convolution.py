@@ -1,0 +1,133 @@
+"""Convolution and sliding windows, over any number of spatial axes, with the channels last."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dim, Dims, Operand, RuleError, Sizes
+from symgraph.graph.variable import Array, Op, Variable
+from symgraph.ops.reductions import wide
+from symgraph.ops.views import sizes_of
+
+IMAGE, FILTERS, RESULT = range(3)
+
+
+def _positions(sizes: Sizes, length: Dim, width: Dim, stride: int, dilation: int = 1) -> Dim:
+    """How many windows fit."""
+    reach = (width - 1) * dilation + 1
+    if sizes.at_most(1, width) is False or sizes.at_most(reach, length) is False:
+        raise RuleError(
+            f"a window that spans {sizes.show(reach)} does not fit a length of {sizes.show(length)}"
+        )
+    return (length - reach) // stride + 1
+
+
+def _part(offset: tuple[int, ...], counts: Dims, strides: tuple[int, ...], dilations: tuple[int, ...]) -> Any:
+    """The elements of an image that lie at `offset` in their windows."""
+    axes = zip(offset, counts, strides, dilations, strict=True)
+    return (slice(None), *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, n, s, d in axes))
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """A derivative of the sum of image[n, p*s + k*d, g, c] filters[g, k, c, o] result[n, p, g, o].
+
+    It takes the other two in that order, and for the image or the filters, their spatial sizes. The
+    derivative in the result is the correlation itself, and the family is closed under `grad`.
+    """
+
+    gives: int
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    size_inputs = slice(2, None)
+
+    def shapes(self, sizes: Sizes, *inputs: Operand) -> list[Dims]:
+        a, b, spatial = inputs[0].shape, inputs[1].shape, [sizes.natural(x.value) for x in inputs[2:]]
+        image = (b[0], *spatial, a[0], a[-2]) if self.gives == IMAGE else a
+        filters = (
+            (a[-2], *spatial, a[-1], b[-1]) if self.gives == FILTERS else a if self.gives == IMAGE else b
+        )
+        sizes.same(image[-1], filters[-2], "the image and the filters differ in their input channels")
+        axes = zip(image[1:-2], filters[1:-2], self.strides, self.dilations, strict=True)
+        result = (image[0], *(_positions(sizes, *axis) for axis in axes), image[-2], filters[-1])
+        for size, given in zip(result, b, strict=True) if self.gives != RESULT else ():
+            sizes.same(size, given, "these sizes are not those of a convolution")
+        return [image, filters, result]
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return self.shapes(sizes, *inputs)[self.gives]
+
+    def evaluate(self, *values: Array) -> Any:
+        shapes = self.shapes(Sizes(), *(Operand(x.shape, int(x) if x.ndim == 0 else None) for x in values))
+        arrays = [wide(x) for x in values[:2]]
+        arrays.insert(self.gives, np.zeros(shapes[self.gives]))
+        image, filters, result = arrays
+        for offset in np.ndindex(filters.shape[1:-2]):
+            x, w = image[_part(offset, result.shape[1:-2], self.strides, self.dilations)], filters[:, *offset]
+            if self.gives == IMAGE:
+                x += np.einsum("gco,...go->...gc", w, result)
+            elif self.gives == FILTERS:
+                points = tuple(range(x.ndim - 2))
+                w += np.stack(
+                    [np.tensordot(x[..., g, :], result[..., g, :], (points, points)) for g in range(len(w))]
+                )
+            else:
+                result += np.einsum("...gc,gco->...go", x, w)
+        return arrays[self.gives]
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        operands = list(node.inputs[:2])
+        operands.insert(self.gives, g)
+        wanted = position + (position >= self.gives)
+        spatial = sizes_of(operands.pop(wanted))[1:-2]
+        return Conv(wanted, self.strides, self.dilations)(*operands, *(spatial if wanted != RESULT else ()))
+
+
+@dataclass(frozen=True)
+class Windows(Op):
+    """A view: result[n, p, k, c] = x[n, p*s + k, c], where p and k each stand for all the spatial axes."""
+
+    widths: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        batch, *lengths, channels = inputs[0].shape
+        counts = (_positions(sizes, *axis) for axis in zip(lengths, self.widths, self.strides, strict=True))
+        return (batch, *counts, *self.widths, channels)
+
+    def evaluate(self, *values: Array) -> Any:
+        spatial = tuple(range(1, len(self.widths) + 1))
+        every = np.lib.stride_tricks.sliding_window_view(values[0], self.widths, spatial)
+        return np.moveaxis(every[:, *(slice(None, None, s) for s in self.strides)], len(spatial) + 1, -1)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return Fold(self.widths, self.strides)(g, *sizes_of(node.inputs[0])[1:-1])
+
+
+@dataclass(frozen=True)
+class Fold(Op):
+    """Fold(windows, *lengths) adds each window back where it came from: the adjoint of Windows."""
+
+    widths: tuple[int, ...]
+    strides: tuple[int, ...]
+    size_inputs = slice(1, None)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        shape = (inputs[0].shape[0], *(x.value for x in inputs[1:]), inputs[0].shape[-1])
+        expected = Windows(self.widths, self.strides).shape(sizes, Operand(shape))
+        for size, given in zip(expected, inputs[0].shape, strict=True):
+            sizes.same(size, given, "{0} does not hold the windows of an image of these sizes")
+        return shape
+
+    def evaluate(self, *values: Array) -> Any:
+        windows, rank = values[0], len(self.widths)
+        image = np.zeros((len(windows), *map(int, values[1:]), windows.shape[-1]))
+        for offset in np.ndindex(self.widths):
+            image[_part(offset, windows.shape[1 : rank + 1], self.strides, (1,) * rank)] += windows[
+                ..., *offset, :
+            ]
+        return image
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return Windows(self.widths, self.strides)(g)

@@ -1,0 +1,85 @@
+"""Ops that the native program hands to Python, and ops that only watch a value."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import RuleError
+from symgraph.graph.variable import Array, Op, Variable
+from symgraph.ops.base import as_variable
+from symgraph.ops.views import Identity
+
+
+@dataclass(frozen=True)
+class HostOp(Op):
+    """Its NumPy reference is its implementation in every mode."""
+
+
+@dataclass(frozen=True)
+class ArgSort(HostOp):
+    """Along the last axis. It is stable, and NaN comes last."""
+
+    def dtype(self, *inputs: Variable) -> str:
+        return "int64"
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.argsort(values[0], kind="stable")
+
+
+@dataclass(frozen=True)
+class Polygamma(HostOp):
+    order: int
+
+    def evaluate(self, *values: Array) -> Any:
+        return import_module("scipy.special").polygamma(self.order, values[0])
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return g * Polygamma(self.order + 1)(node.inputs[0])
+
+
+@dataclass(frozen=True)
+class Print(HostOp):
+    """`Print("message")(x)` is `x`, and prints it, or these attributes of it, whenever it is computed."""
+
+    message: str = ""
+    attrs: tuple[str, ...] = ("__str__",)
+    folds = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attrs", tuple(self.attrs))
+
+    def __call__(self, *inputs: Any) -> Variable:
+        (x,) = inputs
+        return self.apply([as_variable(x)])
+
+    def evaluate(self, *values: Array) -> Any:
+        for name in self.attrs:
+            value = getattr(values[0], name)
+            print(self.message, name, "=", value() if callable(value) else value)
+        return values[0]
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return g
+
+
+@dataclass(frozen=True)
+class Assert(Identity):
+    """`Assert("message")(x, *conditions)` is `x`. The call raises AssertionError if a condition is false."""
+
+    msg: str = "an Assert failed"
+
+    def __call__(self, *inputs: Any) -> Variable:
+        return self.apply([as_variable(x) for x in inputs])
+
+    def failure(self, _: int = 0) -> RuleError:
+        return RuleError(self.msg.replace("{", "{{").replace("}", "}}"), AssertionError)
+
+    def evaluate(self, *values: Array) -> Any:
+        if not all(condition.all() for condition in values[1:]):
+            raise self.failure()
+        return values[0]

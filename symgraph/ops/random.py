@@ -1,0 +1,40 @@
+"""The counter-based generator. A draw is a pure function of a key and a position, so it fuses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dims, Operand, Sizes
+from symgraph.graph.variable import Array, Op, Variable
+from symgraph.ops.views import Identity
+
+_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
+
+
+@dataclass(frozen=True)
+class Threefry(Op):
+    """Threefry(key, counters): 64 random bits for each uint64 counter, by Threefry-2x32 with 20 rounds."""
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return inputs[1].shape
+
+    def evaluate(self, *values: Array) -> Any:
+        (k0, k1), (x0, x1) = ((x.astype("uint32"), (x >> 32).astype("uint32")) for x in values)
+        keys = [k0, k1, k0 ^ k1 ^ 0x1BD11BDA]
+        for turn in range(21):
+            if turn % 4 == 0:
+                x0, x1 = x0 + keys[turn // 4 % 3], x1 + keys[(turn // 4 + 1) % 3] + turn // 4
+            if turn < 20:
+                bits = _ROTATIONS[turn % 8]
+                x0 = x0 + x1
+                x1 = (x1 << bits | x1 >> 32 - bits) ^ x0
+        return np.uint64(x0) | np.uint64(x1) << 32
+
+
+@dataclass(frozen=True)
+class Key(Identity):
+    """Marks the key of a draw, so that `scan` can give each step its own."""

@@ -1,0 +1,19 @@
+"""Rules for loops."""
+
+from symgraph.graph.variable import Variable
+from symgraph.ops.control import Scan
+from symgraph.ops.indexing import Gather
+from symgraph.rewrites.engine import rewrite
+from symgraph.rewrites.patterns import number
+
+
+@rewrite(Gather)
+def last_step(node: Variable) -> Variable | None:
+    """history[-1] is the value at the last step, which needs no history."""
+    match node:
+        case Variable(
+            op=Gather(axis=0), inputs=[Variable(op=Scan(body, "history", value)) as history, index]
+        ):
+            if number(index) == (0 if body.reverse else -1):
+                return Scan(body, "last", value).apply(history.inputs)
+    return None

@@ -1,0 +1,255 @@
+"""`scan` and its relatives, and `ifelse`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce as fold
+from typing import Any
+
+from symgraph.compile.definition import replacements
+from symgraph.graph.shared import SharedVariable
+from symgraph.graph.traversal import substitute, toposort
+from symgraph.graph.variable import TensorType, Variable, constant, rejection
+from symgraph.ops import scalar
+from symgraph.ops.base import as_size, as_variable, convert, promoted
+from symgraph.ops.control import IfElse
+from symgraph.ops.loops import Loop, placeholder
+from symgraph.ops.promotion import common_type
+from symgraph.ops.random import Key, Threefry
+from symgraph.ops.views import SpecifyShape, sizes_of, with_static_shape
+from symgraph.tensor.hoisting import hoist_from_step
+from symgraph.tensor.windows import with_windows_as_gathers
+
+Updates = dict[Variable, Variable]
+
+
+@dataclass(frozen=True)
+class until:
+    """Return this last from a step to end the loop after the first step in which `condition` holds."""
+
+    condition: Any
+
+
+def scan(
+    fn: Callable[..., Any],
+    sequences: Any = None,
+    outputs_info: Any = None,
+    non_sequences: Any = None,
+    n_steps: Any = None,
+    truncate_gradient: int = -1,
+    go_backwards: bool = False,
+    mode: Any = None,
+    name: str | None = None,
+    profile: bool = False,
+    allow_gc: bool | None = None,
+    strict: bool = False,
+    return_list: bool = False,
+) -> tuple[Any, Updates]:
+    """Call `fn` on each item of the sequences, the earlier values of the outputs, and the non-sequences.
+
+    Returns each output at every step, and the updates that the steps made to shared variables.
+    `mode`, `profile`, `allow_gc` and `strict` were Theano's tuning options, and change no result.
+    """
+    step = TensorType("int64", ())("step")
+    steps, items = _sequences(_listed(sequences), n_steps, go_backwards)
+    states = [_State.of(info) for info in _listed(outputs_info)]
+    earlier = [state.past[tap] for state in states if state for tap in state.taps]
+    outputs, updates, stop = _returned(fn(*items, *earlier, *_listed(non_sequences)))
+    if states and len(states) != len(outputs):
+        raise rejection(f"the step returns {len(outputs)} outputs, but outputs_info has {len(states)} items")
+    carries: dict[Variable, tuple[Variable, Variable]] = {}
+    for position, state in enumerate(states):
+        if state:
+            outputs[position] = state.conformed(outputs[position])
+            carries |= state.carries(outputs[position])
+    roots = [*outputs, *filter(None, [stop])]
+    updates = _with_default_updates(updates, roots, step)
+    inside = {variable: placeholder(variable) for variable in updates}
+    carries |= {inside[variable]: (variable, value) for variable, value in updates.items()}
+    roots += [update for _, update in carries.values()]
+    roots = _with_a_key_for_each_step(substitute(roots, inside), step)
+    roots = with_windows_as_gathers(roots, [step, *items, *carries])
+    outputs, stop = roots[: len(outputs)], stop and roots[len(outputs)]
+    carries = {
+        x: (first, new)
+        for (x, (first, _)), new in zip(carries.items(), roots[len(roots) - len(carries) :], strict=True)
+    }
+
+    if stop is not None:
+        count = placeholder(step)
+        counting = {count: (constant(0, dtype="int64"), step + 1)} | carries
+        steps = Loop(steps, step, items, counting, [], stop).finals()[0]
+        items = {x: _exactly(sequence, steps) for x, sequence in items.items()}
+    items, carries, outputs = hoist_from_step(step, items, carries, outputs)
+    loop = Loop(
+        steps,
+        step,
+        items,
+        carries,
+        outputs,
+        gradient_steps=None if truncate_gradient < 0 else truncate_gradient,
+    )
+    results, finals = loop.histories(), loop.finals()
+    for result in results:
+        result.name = name
+    returned = results if return_list or len(results) > 1 else results[0] if results else None
+    return returned, dict(zip(updates, finals[len(finals) - len(updates) :], strict=True))
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _exactly(sequence: Variable, steps: Variable) -> Variable:
+    return SpecifyShape((0,))(sequence[:steps], steps)
+
+
+def _sequences(given: list[Any], n_steps: Any, backwards: bool) -> tuple[Variable, dict[Variable, Variable]]:
+    """The number of steps, and a placeholder with its values for each tap of each sequence."""
+    if isinstance(n_steps, int) and n_steps < 0:
+        n_steps, backwards = -n_steps, not backwards
+    shifted = []
+    for item in given:
+        sequence = as_variable(item["input"] if isinstance(item, Mapping) else item)
+        if sequence.ndim == 0:
+            raise rejection("the sequence {0} has no axis to loop over", sequence, kind=TypeError)
+        taps = _listed(item.get("taps")) or [0] if isinstance(item, Mapping) else [0]
+        low, high = min(0, *taps), max(0, *taps)
+        shifted += [sequence[tap - low : tap - high or None] if high > low else sequence for tap in taps]
+    if n_steps is None and not shifted:
+        raise rejection("scan needs sequences or n_steps")
+    steps = fold(scalar.Minimum, [sizes_of(x)[0] for x in shifted]) if n_steps is None else as_size(n_steps)
+    return steps, {placeholder(x, item=True): _exactly(x[::-1] if backwards else x, steps) for x in shifted}
+
+
+@dataclass
+class _State:
+    """An output that later steps read. Tap -k is `past[-k]`, which starts as `starts[-k]`."""
+
+    taps: list[int]
+    starts: list[Variable]
+    past: list[Variable]
+
+    @staticmethod
+    def of(info: Any) -> "_State | None":
+        initial, taps = (
+            (info.get("initial"), _listed(info.get("taps"))) if isinstance(info, Mapping) else (info, [])
+        )
+        if initial is None:
+            return None
+        first, taps = as_variable(initial), taps or [-1]
+        if max(taps) >= 0:
+            raise rejection(
+                f"the taps of the output that starts as {{0}} must be negative, not {taps}", first
+            )
+        starts = [first] if taps == [-1] else [first[k] for k in range(-min(taps))]
+        return _State(taps, starts, [placeholder(x) for x in starts])
+
+    def conformed(self, value: Variable) -> Variable:
+        state = self.past[0]
+        if common_type([state, value])[0] != state.dtype:
+            problem = "a step gives {1} for the state that starts as {0}; cast the one or the other"
+            raise rejection(problem, self.starts[0], value, kind=TypeError)
+        if value.ndim != state.ndim:
+            raise rejection("a step gives {1} for the state that starts as {0}", self.starts[0], value)
+        return with_static_shape(convert(value, state.dtype), state.type.shape)
+
+    def carries(self, value: Variable) -> dict[Variable, tuple[Variable, Variable]]:
+        return dict(zip(self.past, zip(self.starts, [*self.past[1:], value], strict=True), strict=True))
+
+
+def _returned(result: Any) -> tuple[list[Variable], Updates, Variable | None]:
+    """A step returns its outputs, its updates and `until`, any of which may be missing."""
+
+    def is_updates(part: Any) -> bool:
+        pairs = isinstance(part, list | tuple) and all(
+            isinstance(x, list | tuple) and len(x) == 2 for x in part
+        )
+        return isinstance(part, Mapping) or (pairs and all(isinstance(x[0], SharedVariable) for x in part))
+
+    outputs: list[Variable] = []
+    updates: Updates = {}
+    stop = None
+    for part in [result] if is_updates(result) else _listed(result):
+        if isinstance(part, until):
+            stop = convert(as_variable(part.condition), "bool")
+            if stop.ndim != 0:
+                raise rejection(
+                    "the condition of until must be a scalar, and {0} is not", stop, kind=TypeError
+                )
+        elif is_updates(part):
+            updates |= replacements(part, "the updates of a step")
+        else:
+            outputs += [as_variable(x) for x in _listed(part)]
+    return outputs, updates, stop
+
+
+def _with_default_updates(updates: Updates, results: Sequence[Variable], step: Variable) -> Updates:
+    """A default update runs on each step that reads its variable. A key's runs once a call instead."""
+    while True:
+        nodes = [node for node in toposort([*results, *updates.values()]) if node.serial > step.serial]
+        read = [x for node in nodes if not isinstance(node.op, Key) for x in node.inputs] + list(results)
+        shared = [x for x in read if isinstance(x, SharedVariable) and x.default_update and x not in updates]
+        if not shared:
+            return updates
+        updates = updates | replacements(
+            [(x, x.default_update) for x in dict.fromkeys(shared)], "default_update"
+        )
+
+
+def _with_a_key_for_each_step(results: list[Variable], step: Variable) -> list[Variable]:
+    """A draw made in the step depends on the step's number, so the gradient can make the same draw again."""
+    keys = [node for node in toposort(results) if isinstance(node.op, Key) and node.serial > step.serial]
+    counter = convert(step, "uint64") | constant(1 << 63, dtype="uint64")  # no draw has so many elements
+    return substitute(results, {key: Key()(Threefry()(key.inputs[0], counter)) for key in keys})
+
+
+def map(
+    fn: Callable[..., Any],
+    sequences: Any,
+    non_sequences: Any = None,
+    truncate_gradient: int = -1,
+    go_backwards: bool = False,
+    **options: Any,
+) -> tuple[Any, Updates]:
+    return scan(fn, sequences, None, non_sequences, None, truncate_gradient, go_backwards, **options)
+
+
+def reduce(
+    fn: Callable[..., Any],
+    sequences: Any,
+    outputs_info: Any,
+    non_sequences: Any = None,
+    go_backwards: bool = False,
+    **options: Any,
+) -> tuple[Any, Updates]:
+    """`scan`, giving each output at the last step only."""
+    results, updates = scan(fn, sequences, outputs_info, non_sequences, go_backwards=go_backwards, **options)
+    return [x[-1] for x in results] if isinstance(results, list) else results and results[-1], updates
+
+
+def foldl(
+    fn: Callable[..., Any], sequences: Any, outputs_info: Any, non_sequences: Any = None, **options: Any
+) -> Any:
+    return reduce(fn, sequences, outputs_info, non_sequences, False, **options)
+
+
+def foldr(
+    fn: Callable[..., Any], sequences: Any, outputs_info: Any, non_sequences: Any = None, **options: Any
+) -> Any:
+    return reduce(fn, sequences, outputs_info, non_sequences, True, **options)
+
+
+def ifelse(condition: Any, then_branch: Any, else_branch: Any, name: str | None = None) -> Any:
+    """One of two values of equal shape, or of two lists of them. Only the branch taken is computed."""
+    test = convert(as_variable(condition), "bool")
+    if test.ndim != 0:
+        raise rejection(
+            "the condition of ifelse must be a scalar, and {0} is not; use T.switch", test, kind=TypeError
+        )
+    taken, other = _listed(then_branch), _listed(else_branch)
+    if len(taken) != len(other):
+        raise rejection(f"the branches of ifelse have {len(taken)} and {len(other)} values")
+    results = [IfElse()(test, *promoted(x, y)) for x, y in zip(taken, other, strict=True)]
+    for result in results:
+        result.name = name
+    return type(then_branch)(results) if isinstance(then_branch, list | tuple) else results[0]

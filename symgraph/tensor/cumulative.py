@@ -1,0 +1,66 @@
+"""Products, running totals, differences and norms."""
+
+import math
+from typing import Any
+
+from symgraph.graph.variable import Variable, dtype_name, rejection
+from symgraph.ops import scalar
+from symgraph.ops.base import as_variable, convert, normal_axes, normal_axis
+from symgraph.ops.promotion import sum_type
+from symgraph.ops.reductions import Prod, running
+from symgraph.ops.views import Vector, insert_axes
+from symgraph.tensor import reductions
+from symgraph.tensor.elementwise import as_float, neq
+from symgraph.tensor.shaping import flatten
+
+__all__ = [
+    "cumprod", "cumsum", "diff", "norm", "prod",
+]  # fmt: skip
+
+
+def _widened(x: Any, dtype: Any) -> Variable:
+    variable = as_variable(x)
+    return convert(variable, sum_type(variable.dtype) if dtype is None else dtype_name(dtype))
+
+
+def prod(input: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Variable:
+    x = _widened(input, dtype)
+    axes = normal_axes(axis, x)
+    if isinstance(x.op, Vector) and x.inputs and axes:
+        x = math.prod(x.inputs[1:], start=x.inputs[0])  # so that a product of sizes is a size
+    else:
+        for one in reversed(axes):
+            x = Prod((one,))(x)
+    return insert_axes(x, axes) if keepdims else x
+
+
+def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Variable:
+    x = _widened(flatten(x) if axis is None else x, dtype)
+    return running(scalar.Add, 0, x, normal_axis(axis or 0, x))
+
+
+def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Variable:
+    x = _widened(flatten(x) if axis is None else x, dtype)
+    return running(scalar.Mul, 1, x, normal_axis(axis or 0, x))
+
+
+def diff(x: Any, n: int = 1, axis: int = -1) -> Variable:
+    result = as_variable(x)
+    before = (slice(None),) * normal_axis(axis, result)
+    for _ in range(n):
+        later, earlier = result[*before, 1:], result[*before, :-1]
+        result = later ^ earlier if result.dtype == "bool" else later - earlier
+    return result
+
+
+def norm(x: Any, L: float = 2, axis: Any = None, keepdims: bool = False) -> Variable:
+    """The L-norm of the elements. Its gradient at zero is zero."""
+    size = abs(as_float(x))
+    if L in (math.inf, -math.inf):
+        return (reductions.max if L > 0 else reductions.min)(size, axis, keepdims)
+    if not L >= 0:
+        raise rejection(f"there is no norm of order {L} of {{0}}", size)
+    if L in (0, 1):
+        return reductions.sum(size if L else neq(size, 0), axis, size.dtype, keepdims)
+    total = reductions.sum(as_float(x) ** 2 if L == 2 else size**L, axis, keepdims=keepdims)
+    return scalar.Switch(scalar.Eq(total, 0), 0, total ** (1 / L))

@@ -1,0 +1,188 @@
+"""Random variables. A draw depends on its key and its position alone, not on the thread count."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.shared import SharedVariable, shared
+from symgraph.graph.variable import FLOATS, Variable, constant, dtype_name, rejection
+from symgraph.ops import scalar
+from symgraph.ops.base import as_size, as_variable, convert, promoted
+from symgraph.ops.host import Assert
+from symgraph.ops.random import Key, Threefry
+from symgraph.ops.views import Broadcast, Iota, positions, sizes_of
+from symgraph.tensor import reductions
+from symgraph.tensor.elementwise import add, as_float, cast, eq
+from symgraph.tensor.ordering import argsort
+from symgraph.tensor.shaping import as_sizes
+
+__all__ = ["RandomStreams"]
+
+_KEY_STEP = 0x9E3779B97F4A7C15  # odd, so a key comes back only after 2**64 calls
+
+
+class RandomStreams:
+    """Makes random variables. Each has a key, a shared variable that every call of a function advances.
+
+    Everywhere, `size` defaults to the shape of the parameters, and `ndim` gives the length of a `size`
+    that is a vector of unknown length.
+    """
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.state_updates: list[tuple[SharedVariable, Variable]] = []
+        self.seed(seed)
+
+    def seed(self, seed: int | None = None) -> None:
+        """Restart every variable of these streams, as if they had been made with this seed."""
+        self.entropy = np.random.SeedSequence(seed).entropy
+        for number, (key, _) in enumerate(self.state_updates):
+            key.set_value(self._first_key(number))
+
+    def updates(self) -> list[tuple[SharedVariable, Variable]]:
+        return list(self.state_updates)
+
+    def __reduce__(self) -> Any:
+        return RandomStreams, (0,), {"entropy": self.entropy, "state_updates": self.state_updates}
+
+    def _first_key(self, number: int) -> Any:
+        return np.random.SeedSequence(self.entropy, spawn_key=[number]).generate_state(1, np.uint64)[0]
+
+    def _bits(self, sizes: list[Variable]) -> Variable:
+        key = shared(self._first_key(len(self.state_updates)), f"key {len(self.state_updates)}")
+        key.default_update = key + constant(_KEY_STEP, dtype="uint64")
+        self.state_updates.append((key, key.default_update))
+        counter: Variable = constant(0, dtype="int64")
+        for axis, size in enumerate(sizes):
+            counter = counter * size + positions(size, axis, len(sizes))
+        return Threefry()(Key()(key), convert(counter, "uint64"))
+
+    def _unit(self, sizes: list[Variable], dtype: str) -> Variable:
+        return _fraction(self._bits(sizes), dtype)
+
+    def uniform(
+        self, size: Any = None, low: Any = 0.0, high: Any = 1.0, ndim: int | None = None, dtype: Any = None
+    ) -> Variable:
+        dtype, sizes, (low, high) = _floats(dtype, size, ndim, low, high)
+        result: Variable = low + (high - low) * self._unit(sizes, dtype)
+        return result
+
+    def normal(
+        self, size: Any = None, avg: Any = 0.0, std: Any = 1.0, ndim: int | None = None, dtype: Any = None
+    ) -> Variable:
+        """By the Box-Muller transform."""
+        dtype, sizes, (avg, std) = _floats(dtype, size, ndim, avg, std)
+        bits = self._bits(sizes)
+        other = bits << 32 if dtype == "float32" else self._bits(sizes)
+        radius = scalar.Sqrt(-2 * scalar.Log(_fraction(bits, dtype)))
+        result: Variable = avg + std * radius * _sine(math.pi * (_fraction(other, dtype) - 0.5))
+        return result
+
+    def binomial(
+        self, size: Any = None, n: Any = 1, p: Any = 0.5, ndim: int | None = None, dtype: Any = "int64"
+    ) -> Variable:
+        """The successes in `n` trials. It takes time in proportion to the largest `n`."""
+        trials, chance = as_variable(n), as_float(p)
+        sizes = _sizes(size, ndim, trials, chance)
+        chance = Broadcast()(chance, *sizes)
+        working = "float32" if chance.dtype == "float32" else "float64"
+        if trials.operand.value == 1:
+            return cast(self._unit(sizes, working) < chance, dtype)
+        most = as_size(trials if trials.ndim == 0 else reductions.max(trials))
+        successes = (self._unit([*sizes, most], working) < chance[..., None]) & (
+            Iota()(most) < trials[..., None]
+        )
+        return cast(reductions.sum(successes, axis=-1), dtype)
+
+    def categorical(
+        self, p: Any, size: Any = None, ndim: int | None = None, dtype: Any = "int64"
+    ) -> Variable:
+        """A position along the last axis of `p`, with chances in proportion to it (Gumbel-max)."""
+        weights = as_float(p)
+        if weights.ndim == 0:
+            raise rejection("the chances {0} need an axis", weights)
+        sizes = [*(sizes_of(weights)[:-1] if size is None else as_sizes(size, ndim)), sizes_of(weights)[-1]]
+        weights = Broadcast()(Assert("a chance is negative or NaN")(weights, weights >= 0), *sizes)
+        return cast(
+            reductions.argmax(weights / -scalar.Log(self._unit(sizes, weights.dtype)), axis=-1), dtype
+        )
+
+    def multinomial(
+        self,
+        size: Any = None,
+        n: Any = 1,
+        pvals: Any = (0.5, 0.5),
+        ndim: int | None = None,
+        dtype: Any = "int64",
+    ) -> Variable:
+        """How often each position along the last axis of `pvals` comes up in `n` draws."""
+        weights = as_float(pvals)
+        sizes = list(sizes_of(weights)[:-1]) if size is None else as_sizes(size, ndim)
+        picks = self.categorical(weights[..., None, :], [*sizes, n])
+        return cast(reductions.sum(eq(picks[..., None], Iota()(sizes_of(weights)[-1])), axis=-2), dtype)
+
+    def integers(
+        self, low: Any, high: Any = None, size: Any = None, ndim: int | None = None, dtype: Any = "int64"
+    ) -> Variable:
+        """From `low` up to but not including `high`; with one bound, from 0."""
+        low, high = promoted(*((0, low) if high is None else (low, high)))
+        if low.dtype in FLOATS:
+            raise rejection("the bounds {0} and {1} must be integers", low, high, kind=TypeError)
+        sizes = _sizes(size, ndim, low, high)
+        start, stop = (Broadcast()(cast(x, "uint64"), *sizes) for x in (low, high))
+        span = Assert("low must be below high")(stop - start, low < high)
+        return cast(start + self._bits(sizes) % span, dtype)
+
+    def random_integers(
+        self, size: Any = None, low: Any = 0, high: Any = 1, ndim: int | None = None, dtype: Any = "int64"
+    ) -> Variable:
+        """From `low` to `high`, both included."""
+        return self.integers(low, high + 1, size, ndim, dtype)
+
+    def permutation(
+        self, size: Any = None, n: Any = 1, ndim: int | None = None, dtype: Any = "int64"
+    ) -> Variable:
+        """Random orders of 0 to n - 1, along a new last axis."""
+        return cast(argsort(self._bits([*_sizes(size, ndim), as_size(n)])), dtype)
+
+    def choice(
+        self, size: Any = None, a: Any = 2, replace: bool = True, p: Any = None, ndim: int | None = None
+    ) -> Variable:
+        """Items of `a`, or for an integer `a`, numbers below it."""
+        items, sizes = as_variable(a), _sizes(size, ndim)
+        count = as_size(items) if items.ndim == 0 else sizes_of(items)[0]
+        if replace:
+            picks = self.integers(count, size=sizes) if p is None else self.categorical(p, sizes)
+        else:
+            waits = -scalar.Log(self._unit([count], "float64")) / (1 if p is None else p)
+            picks = argsort(waits)[: math.prod(sizes)].reshape(sizes)
+        return picks if items.ndim == 0 else items[picks]
+
+
+def _sizes(size: Any, ndim: int | None, *parameters: Variable) -> list[Variable]:
+    return as_sizes(size, ndim) if size is not None else list(sizes_of(add(0.0, *parameters)))
+
+
+def _floats(
+    dtype: Any, size: Any, ndim: int | None, *values: Any
+) -> tuple[str, list[Variable], list[Variable]]:
+    parameters = promoted(*values, 1.0)[:-1]
+    name = dtype_name(dtype or parameters[0].dtype)
+    if name not in FLOATS:
+        raise TypeError(f"this distribution gives floats, not {name}")
+    sizes = _sizes(size, ndim, *parameters)
+    return name, sizes, [Broadcast()(cast(x, name), *sizes) if x.ndim else cast(x, name) for x in parameters]
+
+
+def _fraction(bits: Variable, dtype: str) -> Variable:
+    """The leading bits as a number strictly between 0 and 1, so that its log is finite."""
+    digits, integer = (23, "int32") if dtype == "float32" else (52, "int64")
+    return (convert(convert(bits >> 64 - digits, integer), dtype) + 0.5) * 2.0**-digits
+
+
+def _sine(x: Variable) -> Variable:
+    """Taylor's series, which within a quarter turn of 0 is exact to rounding, and which vectorises."""
+    result: Variable = constant(1)
+    for k in range(6 if x.dtype == "float32" else 10, 0, -1):
+        result = 1 - x * x * (1 / (2 * k * (2 * k + 1))) * result
+    return x * result

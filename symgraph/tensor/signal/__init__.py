@@ -1,0 +1,5 @@
+"""Signal processing."""
+
+from symgraph.tensor.signal import pool
+
+__all__ = ["pool"]
