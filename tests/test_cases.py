@@ -182,3 +182,40 @@ def test_fork_after_a_threaded_call():
     process.start()
     process.join(60)
     assert process.exitcode == 0
+
+
+def test_the_branch_of_ifelse_not_taken_gives_zero(mode):
+    assert run(gradient(lambda s: sg.ifelse(s > 0, s, T.exp(s))), 800.0) == 1
+
+
+def test_a_norm_at_zero(mode):
+    assert run(gradient(lambda x: x.norm(2) ** 2), [0.0, 0.0]).tolist() == [0, 0]
+
+
+def test_a_product_with_a_zero(mode):
+    assert run(gradient(T.prod), [4.0, 0, 5]).tolist() == [0, 20, 0]
+    assert run(lambda x: T.hessian(x.prod(), x), [4.0, 0, 5]).tolist() == [[0, 5, 0], [5, 0, 4], [0, 4, 0]]
+
+
+def test_ties_in_pooling_share_a_total_of_one(mode):
+    assert run(gradient(lambda x: T.signal.pool.pool_2d(x, 2, True).sum()), np.ones((2, 2))).sum() == 1
+
+
+def test_zero_steps(mode):
+    h0, n = T.dvector(), T.lscalar()
+    history, _ = sg.scan(lambda h: 2 * h, outputs_info=h0, n_steps=n)
+    f = sg.function([h0, n], [history, T.grad(history.sum(), h0)])
+    for steps, slope in [(0, 0), (2, 6), (0, 0)]:
+        values, slopes = f(np.ones(4), steps)
+        assert (values.shape, slopes.tolist()) == ((steps, 4), [slope] * 4)
+
+
+def test_draws_in_a_loop(mode):
+    streams, x = T.random.RandomStreams(0), T.dmatrix()
+    rows, updates = sg.scan(lambda r: r * streams.binomial(r.shape), x)
+    f, ones = sg.function([x], [rows, T.grad(rows.sum(), x)], updates=updates), np.ones((5, 64))
+    (first, slope), (second, _) = f(ones), f(ones)
+    assert len({row.tobytes() for row in [*first, *second]}) == 10
+    assert_array_equal(slope, first)
+    streams.seed(0)
+    assert_array_equal(f(ones)[0], first)

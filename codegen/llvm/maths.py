@@ -254,6 +254,7 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "ldexp": ldexp,
     "pow": power,
     "digamma": digamma,
+    "gammaln": lambda x: select(_equal(x, -math.inf), x, x.apply("lgamma")),  # as SciPy has it
     "threefry": threefry,
     "floordiv": lambda x, y: _divmod(x, y)[0],
     "mod": lambda x, y: _divmod(x, y)[1],

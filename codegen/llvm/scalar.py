@@ -102,7 +102,7 @@ def _abs(b: Builder, x: Value) -> Value:
 
 
 _LIBRARY_NAMES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "libpow": "pow"}
-_LIBRARY_NAMES |= {"arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh", "gammaln": "lgamma"}
+_LIBRARY_NAMES |= {"arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh", "lgamma": "lgamma"}
 _LIBRARY_NAMES |= {
     name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "erf", "erfc", "log10", "fmod")
 }

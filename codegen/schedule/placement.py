@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from codegen.ir.expr import Expr, Rewriter, fma, loads_in, postorder
-from codegen.ir.sizes import Index, estimate, flatten, free_in, lookups_in
+from codegen.ir.sizes import Index, estimate, free_in, lookups_in
 from codegen.ir.stages import Stage, inline
 from codegen.schedule.cost import SMALL, cost, elements, long_loops
 from codegen.schedule.inlining import divides, reduced_loops, simplified
@@ -136,7 +136,7 @@ def _is_wide_product(definition: Stage, high_order: set[Stage]) -> bool:
     """Whether the register tile should run this. A narrow product fuses better as a plain reduction."""
     if definition.combine != "add" or definition.body is None:
         return False
-    product = product_loops(definition.loops, flatten(definition.at, definition.shape), definition.body)
+    product = product_loops(definition.loops, definition.shape, definition.at, definition.body)
     if product is None or elements(loop.extent for loop in definition.loops) < _MIN_PRODUCT_WORK:
         return False
     narrowest = min(estimate(product.rows.extent), estimate(product.columns.extent))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -74,9 +75,7 @@ class Task:
 
     @cached_property
     def product(self) -> ProductLoops:
-        product = product_loops(
-            self.loops, flatten(self.writes[0].at, self.stage.shape), self.writes[0].value
-        )
+        product = product_loops(self.loops, self.stage.shape, *self.writes[0])
         assert product is not None
         return product
 
@@ -84,21 +83,26 @@ class Task:
         return tuple(Write(rewrite.sizes(at), rewrite(value)) for at, value in self.writes)
 
 
-def product_loops(loops: tuple[Index, ...], result: Size, body: Expr) -> ProductLoops | None:
-    """The roles of the loops, if summing `body` at the offset `result` is a product of strided matrices."""
+def product_loops(
+    loops: tuple[Index, ...], shape: tuple[Size, ...], at: tuple[Size, ...], body: Expr
+) -> ProductLoops | None:
+    """The roles of the loops, if summing `body` into element `at` is a product of strided matrices."""
     if body.op != "mul" or not body.is_float or not all(x.op == "load" and not x.children for x in body.args):
         return None
+    result = flatten(at, shape)
     columns = next((loop for loop in loops if stride(result, loop) == 1), None)
     left, right = body.args if columns in body.args[1].free else body.args[::-1]
     offsets = [result, *(flatten(load.at, load.source.shape) for load in (left, right))]
 
-    def longest(*walks: bool) -> Index | None:
+    def longest(candidates: Iterable[Index], *walks: bool) -> Index | None:
         """Of the loops that move exactly these of the result, the left and the right."""
-        steps = {loop: [stride(offset, loop) for offset in offsets] for loop in reversed(loops)}
+        steps = {loop: [stride(offset, loop) for offset in offsets] for loop in candidates}
         fitting = [loop for loop, s in steps.items() if None not in s and tuple(x != 0 for x in s) == walks]
         return max(fitting, key=lambda loop: estimate(loop.extent), default=None)
 
-    rows, depth = longest(True, True, False), longest(False, True, True)
+    # The rows of a scatter must not overlap, since the tile adds to several at once.
+    apart = [x for x in reversed(loops) if x in at or columns in at]
+    rows, depth = longest(apart, True, True, False), longest(reversed(loops), False, True, True)
     if columns is None or rows is None or depth is None or lookups_in([result]):
         return None
     is_strided = stride(offsets[1], columns) == 0 and stride(offsets[2], columns) not in (None, 0)

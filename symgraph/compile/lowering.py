@@ -53,7 +53,7 @@ class Lowering:
         self.operands, self.sizes, self.stages, self.failures = operands, sizes, stages, failures
         self.constants: dict[Stage, Array] = {}
         self.checks: dict[Stage, int] = {}
-        self.extremes: dict[Any, Stage] = {}
+        self.helpers: dict[Any, Stage] = {}
         self.when: Stage | None = None  # the condition of the node that is being lowered
         self.conditions: dict[Path, Stage | None] = {(): None}
         members = _by_family([node for node in operands if type(node.op) in FAMILIES])
@@ -103,6 +103,10 @@ class Lowering:
             self.conditions[path], stage.origin = stage, str(condition.origin)
             known.add(stage)
         return self.conditions[path]
+
+    def reused(self, key: Any, stage: Stage) -> Stage:
+        """`stage`, unless another rule has already made one for this key."""
+        return self.helpers.setdefault((key, self.when), stage)
 
     def name(self, node: Variable) -> str:
         return f"{node.name or (node.op.name.lower() if node.op else 'constant')}_{len(self.stages)}"

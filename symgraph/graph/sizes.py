@@ -78,7 +78,7 @@ class Sizes:
         return {True: a, False: b, None: UNKNOWN}[self.at_most(b, a)]
 
     def clipped(self, bound: Dim, length: Dim, low: Dim, high: Dim) -> Dim:
-        """The bound of a slice, counted from the end if it is negative, and brought within `low` and `high`."""
+        """A slice's bound, counted from the end if it is negative, and brought within `low` and `high`."""
         is_negative = self.at_most(bound, -1)
         if is_negative is None:
             return UNKNOWN

@@ -59,7 +59,7 @@ class Body:
     invariants: tuple[Variable, ...]
     updates: tuple[Variable, ...]  # each carry's next value
     outputs: tuple[Variable, ...]
-    stop: Variable | None = None  # ends the loop after a step in which it is true
+    stops: tuple[Variable, ...] = ()  # at most one: it ends the loop after a step in which it is true
     reverse: bool = False  # runs from the last position to the first
     gradient_steps: int | None = None  # the gradient goes back through this many steps only
 
@@ -69,7 +69,7 @@ class Body:
 
     @cached_property
     def order(self) -> list[Variable]:
-        return toposort([*self.updates, *self.outputs, *filter(None, [self.stop])])
+        return toposort([*self.updates, *self.outputs, *self.stops])
 
     @cached_property
     def sizes(self) -> dict[Variable, None]:
@@ -135,13 +135,13 @@ class Scan(Op):
         given = dict(zip(body.placeholders, values[1:], strict=True))
         sequences = {x: given[x] for x in body.sequences}
         rows: list[list[Array]] = []
-        wanted = [*(op.value for op in siblings), *body.updates, *filter(None, [body.stop])]
+        wanted = [*(op.value for op in siblings), *body.updates, *body.stops]
         for position in range(steps)[:: -1 if body.reverse else 1]:
             given |= {x: np.asarray(items[position]) for x, items in sequences.items()}
             results = evaluate(wanted, given | {body.step: np.array(position)})
             rows.append(results[: len(siblings)])
             given |= dict(zip(body.carries, results[len(siblings) :], strict=False))
-            if body.stop is not None and results[-1]:
+            if body.stops and results[-1]:
                 break
         operands = [
             Operand(x.shape, int(x) if x.ndim == 0 and x.dtype.kind in "iu" else UNKNOWN) for x in values

@@ -33,11 +33,11 @@ class Loop:
         sequences: Mapping[Variable, Variable],
         carries: Mapping[Variable, tuple[Variable, Variable]],
         outputs: Sequence[Variable],
-        stop: Variable | None = None,
+        stops: Sequence[Variable] = (),
         **options: Any,
     ) -> None:
         """`sequences` maps placeholders to values, and `carries` to their first and next values."""
-        results = [*(update for _, update in carries.values()), *outputs, *filter(None, [stop])]
+        results = [*(update for _, update in carries.values()), *outputs, *stops]
         order = toposort(results)
         inside = dependents(order, [step, *sequences, *carries])
         used = [*results, *(x for node in order if node in inside for x in node.inputs)]
@@ -49,7 +49,7 @@ class Loop:
         read = dict.fromkeys(used)
         items = tuple(x for x in sequences if x in read)
         updates, rest = tuple(results[: len(carries)]), results[len(carries) :]
-        closed = tuple(rest[: len(outputs)]), rest[-1] if stop else None
+        closed = tuple(rest[: len(outputs)]), tuple(rest[len(outputs) :])
         self.body = Body(step, items, tuple(carries), tuple(invariants.values()), updates, *closed, **options)
         self.inputs = [
             steps,
@@ -75,7 +75,8 @@ def _require_fixed_sizes(body: Body) -> None:
             user = next(x for x in body.order if x.op and x not in body.sizes and _uses_size(x, node))
             with inheriting(user.origin):
                 raise rejection(
-                    f"inside scan, the shape of {user.op} cannot depend on {{0}}, which varies by step", node
+                    f"inside scan, the shape of {user.op and user.op.name} cannot depend on {{0}}, which varies by step",
+                    node,
                 )
 
 

@@ -53,7 +53,7 @@ def scan(
     steps, items = _sequences(_listed(sequences), n_steps, go_backwards)
     states = [_State.of(info) for info in _listed(outputs_info)]
     earlier = [state.past[tap] for state in states if state for tap in state.taps]
-    outputs, updates, stop = _returned(fn(*items, *earlier, *_listed(non_sequences)))
+    outputs, updates, stops = _returned(fn(*items, *earlier, *_listed(non_sequences)))
     if states and len(states) != len(outputs):
         raise rejection(f"the step returns {len(outputs)} outputs, but outputs_info has {len(states)} items")
     carries: dict[Variable, tuple[Variable, Variable]] = {}
@@ -61,23 +61,23 @@ def scan(
         if state:
             outputs[position] = state.conformed(outputs[position])
             carries |= state.carries(outputs[position])
-    roots = [*outputs, *filter(None, [stop])]
+    roots = [*outputs, *stops]
     updates = _with_default_updates(updates, roots, step)
     inside = {variable: placeholder(variable) for variable in updates}
     carries |= {inside[variable]: (variable, value) for variable, value in updates.items()}
     roots += [update for _, update in carries.values()]
     roots = _with_a_key_for_each_step(substitute(roots, inside), step)
     roots = with_windows_as_gathers(roots, [step, *items, *carries])
-    outputs, stop = roots[: len(outputs)], stop and roots[len(outputs)]
+    outputs, stops = roots[: len(outputs)], roots[len(outputs) :][: len(stops)]
     carries = {
         x: (first, new)
         for (x, (first, _)), new in zip(carries.items(), roots[len(roots) - len(carries) :], strict=True)
     }
 
-    if stop is not None:
+    if stops:
         count = placeholder(step)
         counting = {count: (constant(0, dtype="int64"), step + 1)} | carries
-        steps = Loop(steps, step, items, counting, [], stop).finals()[0]
+        steps = Loop(steps, step, items, counting, [], stops).finals()[0]
         items = {x: _exactly(sequence, steps) for x, sequence in items.items()}
     items, carries, outputs = hoist_from_step(step, items, carries, outputs)
     loop = Loop(
@@ -157,7 +157,7 @@ class _State:
         return dict(zip(self.past, zip(self.starts, [*self.past[1:], value], strict=True), strict=True))
 
 
-def _returned(result: Any) -> tuple[list[Variable], Updates, Variable | None]:
+def _returned(result: Any) -> tuple[list[Variable], Updates, list[Variable]]:
     """A step returns its outputs, its updates and `until`, any of which may be missing."""
 
     def is_updates(part: Any) -> bool:
@@ -168,10 +168,11 @@ def _returned(result: Any) -> tuple[list[Variable], Updates, Variable | None]:
 
     outputs: list[Variable] = []
     updates: Updates = {}
-    stop = None
+    stops = []
     for part in [result] if is_updates(result) else _listed(result):
         if isinstance(part, until):
             stop = convert(as_variable(part.condition), "bool")
+            stops = [stop]
             if stop.ndim != 0:
                 raise rejection(
                     "the condition of until must be a scalar, and {0} is not", stop, kind=TypeError
@@ -180,7 +181,7 @@ def _returned(result: Any) -> tuple[list[Variable], Updates, Variable | None]:
             updates |= replacements(part, "the updates of a step")
         else:
             outputs += [as_variable(x) for x in _listed(part)]
-    return outputs, updates, stop
+    return outputs, updates, stops
 
 
 def _with_default_updates(updates: Updates, results: Sequence[Variable], step: Variable) -> Updates:
@@ -188,7 +189,11 @@ def _with_default_updates(updates: Updates, results: Sequence[Variable], step: V
     while True:
         nodes = [node for node in toposort([*results, *updates.values()]) if node.serial > step.serial]
         read = [x for node in nodes if not isinstance(node.op, Key) for x in node.inputs] + list(results)
-        shared = [x for x in read if isinstance(x, SharedVariable) and x.default_update and x not in updates]
+        shared = [
+            x
+            for x in read
+            if isinstance(x, SharedVariable) and x.default_update is not None and x not in updates
+        ]
         if not shared:
             return updates
         updates = updates | replacements(

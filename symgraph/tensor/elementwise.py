@@ -98,7 +98,7 @@ def isfinite(x: Any) -> Variable:
 
 def isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Variable:
     a, b = as_float(a), as_float(b)
-    close = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | eq(a, b)
+    close: Variable = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | eq(a, b)
     return close | (ops.IsNan(a) & ops.IsNan(b)) if equal_nan else close
 
 

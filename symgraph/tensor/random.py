@@ -8,7 +8,7 @@ import numpy as np
 from symgraph.graph.shared import SharedVariable, shared
 from symgraph.graph.variable import FLOATS, Variable, constant, dtype_name, rejection
 from symgraph.ops import scalar
-from symgraph.ops.base import as_size, as_variable, convert, promoted
+from symgraph.ops.base import Cast, as_size, as_variable, convert, promoted
 from symgraph.ops.host import Assert
 from symgraph.ops.random import Key, Threefry
 from symgraph.ops.views import Broadcast, Iota, positions, sizes_of
@@ -73,7 +73,8 @@ class RandomStreams:
         """By the Box-Muller transform."""
         dtype, sizes, (avg, std) = _floats(dtype, size, ndim, avg, std)
         bits = self._bits(sizes)
-        other = bits << 32 if dtype == "float32" else self._bits(sizes)
+        key, counter = bits.inputs
+        other = bits << 32 if dtype == "float32" else Threefry()(key, counter | 1 << 62)
         radius = scalar.Sqrt(-2 * scalar.Log(_fraction(bits, dtype)))
         result: Variable = avg + std * radius * _sine(math.pi * (_fraction(other, dtype) - 0.5))
         return result
@@ -129,7 +130,7 @@ class RandomStreams:
         if low.dtype in FLOATS:
             raise rejection("the bounds {0} and {1} must be integers", low, high, kind=TypeError)
         sizes = _sizes(size, ndim, low, high)
-        start, stop = (Broadcast()(cast(x, "uint64"), *sizes) for x in (low, high))
+        start, stop = (Broadcast()(Cast("uint64")(x), *sizes) for x in (low, high))
         span = Assert("low must be below high")(stop - start, low < high)
         return cast(start + self._bits(sizes) % span, dtype)
 

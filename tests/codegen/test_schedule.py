@@ -1,5 +1,6 @@
 """What is stored, fused and compiled, checked by counting."""
 
+import re
 import subprocess
 import sys
 
@@ -151,3 +152,76 @@ def test_products_of_every_layout(dtype, instruction_set, rng):
     for rows, depth, columns in [(67, 300, 130), (5, 2100, 9)]:
         a, b = (rng.standard_normal(shape).astype(dtype) for shape in [(rows, depth), (depth, columns)])
         assert_matches_oracle(products, a, b, slack=3)
+
+
+def test_a_varying_dimension_does_not_make_a_gram_matrix_stored(rng):
+    f = compiled(pairwise(gram), np.ones((1, 1), "float32"))
+    for shape in [(20, 3), (30, 100), (6000, 100), (6000, 2)]:
+        with sg.config.change_flags(num_threads=2):
+            f(rng.standard_normal(shape, "float32"))
+        assert f.stats.scratch_bytes < 6000 * 6000 * 4 * 0.8
+
+
+def test_the_same_arguments_keep_their_own_variant(rng):
+    x = rng.standard_normal((300, 2), "float32")
+    f = compiled(pairwise(difference), x)
+    before = f(x)[1]
+    f(rng.standard_normal((20, 3), "float32"))
+    assert f(x)[1].tobytes() == before.tobytes()
+
+
+def test_a_chain_of_reshapes_stays_small(rng):
+    def shuffled(x):
+        for _ in range(20):
+            x = x.reshape((6, 35)).T.reshape((14, 15)).T
+        return x
+
+    x = rng.standard_normal((15, 14))
+    f = compiled(shuffled, x)
+    assert_same(f(x), shuffled(x))
+    assert len(f.explain("loops")) < 20_000
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda W, rows, k: T.inc_subtensor(W[rows], -0.5),
+        lambda W, rows, k: T.set_subtensor(W[rows], W[rows[::-1]] * 2),
+        lambda W, rows, k: T.set_subtensor(W[k : k + 3], W[rows] + 1),
+        lambda W, rows, k: T.inc_subtensor(T.set_subtensor(W[k], 7)[rows], W[k]),
+        lambda W, rows, k: W - 0.1 * T.grad((W[rows] ** 2).sum(), W),
+        lambda W, rows, k: W - T.grad((W[rows] * W[rows + 1]).sum() + W[k].sum(), W) / 3,
+        lambda W, rows, k: W - T.grad(sg.foldl(lambda r, h: T.tanh(h + W[r]), rows, T.zeros(8))[0].sum(), W),
+    ],
+)
+def test_updating_a_few_rows_costs_those_rows(update, rng):
+    start, rows, k, results = rng.standard_normal((50_021, 8)), T.lvector(), T.lscalar(), []
+    for mode in ("numpy", "llvm"):
+        W = sg.shared(start)
+        f = sg.function([rows, k], W[rows], mode, {W: update(W, rows, k)}, on_unused_input="ignore")
+        results.append([f([5, 9, 5], 4), f([-2, 4, 1], 9), W.get_value()])
+    assert_same(*results)
+    assert f.stats.scratch_bytes < 10_000
+    assert not re.search(r"\.\. (50021|400168)\b", f.explain("loops"))
+
+
+def test_convolution_needs_no_more_scratch_than_a_few_copies_of_its_operands(rng):
+    def gradients(x, w):
+        return T.grad((T.nnet.conv2d(x, w, border_mode="half") ** 2).sum(), [x, w])
+
+    for batch, channels in [(8, 32), (32, 96)]:
+        x, w = (
+            rng.standard_normal(s, "float32") for s in [(batch, channels, 20, 20), (channels, channels, 5, 5)]
+        )
+        f = compiled(gradients, x, w)
+        with sg.config.change_flags(num_threads=2):
+            f(x, w)
+        assert f.explain("loops").count(" tile") == 3
+        assert f.stats.scratch_bytes < 7 * (x.nbytes + w.nbytes)  # unfolding the image would take 25 times
+
+
+def test_einsum_contracts_the_cheapest_pair_first():
+    A, B, v = sg.shared(np.ones((500, 500))), sg.shared(np.ones((500, 500))), sg.shared(np.ones(500))
+    f = sg.function([], T.einsum("ij,jk,k->i", A, B, v))
+    assert f()[0] == 250_000
+    assert f.stats.scratch_bytes < 500 * 500

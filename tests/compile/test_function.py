@@ -210,3 +210,48 @@ def test_importing_loads_no_heavy_library():
         "import sys, symgraph; print(*{'numba', 'sympy', 'scipy', 'llvmlite', 'codegen'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script]).strip() == b""
+
+
+def test_slices_with_any_bounds_and_step(mode, rng):
+    x, (i, j, k) = T.dvector(), T.lscalars(3)
+    part, values = x[i:j:k], np.arange(9.0)
+    f = sg.function([x, i, j, k], [part, T.grad(part.sum(), x), T.set_subtensor(part, -1)])
+    extremes = [(1, 5, -(2**63)), (-(2**63), 2**63 - 1, 2**63 - 1), (8, -(2**63), -(2**63))]
+    for bounds in [
+        *zip(*rng.integers(-12, 12, (2, 300)), rng.choice([-3, -1, 1, 2], 300), strict=True),
+        *extremes,
+    ]:
+        chosen = np.isin(values, values[slice(*bounds)])
+        for actual, expected in zip(
+            f(values, *bounds), [values[slice(*bounds)], chosen, np.where(chosen, -1, values)], strict=True
+        ):
+            assert_array_equal(actual, expected)
+    assert f.stats.variants <= 12
+    with pytest.raises(ValueError, match="cannot be zero"):
+        f(values, 3, 0, 0)
+
+
+def test_clone(mode):
+    x, y = T.dscalars("xy")
+    kept = T.exp(y * 0)
+    copy = sg.clone(x * kept, replace={x: y + 1})
+    assert copy.eval({y: 4}) == 5
+    assert copy.inputs[1] is kept
+
+
+def test_print(mode, capsys):
+    x = T.dvector()
+    shown = sg.Print("doubled")(2 * x)
+    assert sg.function([x], T.grad((shown**2).sum(), x))([1, 2]).tolist() == [8, 16]
+    assert capsys.readouterr().out == "doubled __str__ = [2. 4.]\n"
+
+
+def test_a_failing_assert_or_host_call_changes_nothing(mode):
+    x, count = T.dvector(), sg.shared(0)
+    f = sg.function([x], sg.Assert("x must be {positive}")(x, x > 0), updates={count: count + 1})
+    f([1])
+    with pytest.raises(AssertionError, match=r"x must be \{positive\}\n  built at test_function.py"):
+        f([1, -1])
+    with pytest.raises(AttributeError):
+        sg.function([x], sg.Print(attrs=["colour"])(x), updates={count: count + 1})(np.ones(2_000_000))
+    assert count.get_value() == 1

@@ -42,8 +42,40 @@ def test_format_1_opens():
     check(pickle.loads((FIXTURES / "model_v1.pickle").read_bytes()))
 
 
+def recurrent_model():
+    x, rate = T.dvector("x"), sg.shared(0.5)
+    noise = T.random.RandomStreams(0)
+    totals, _ = sg.scan(lambda item, total: rate * total + item + 0 * noise.normal(), x, T.zeros(()))
+    loss = sg.ifelse(x[0] > 0, totals[-1], totals.sum())
+    return sg.function([x], [loss, T.grad(loss, rate)]), noise
+
+
+@pytest.mark.parametrize(
+    "stored", [lambda: pickle.dumps(recurrent_model()), (FIXTURES / "recurrent_model_v1.pickle").read_bytes]
+)
+def test_loops_and_streams_open(stored):
+    f, noise = pickle.loads(stored())
+    ((key, _),) = noise.updates()
+    first = key.get_value()
+    assert f([4, 2, 1]) == [3, 6]
+    assert key.get_value() != first
+    noise.seed(0)
+    assert key.get_value() == first
+
+
+def test_a_function_keeps_its_handling_of_subnormals():
+    x = T.fvector()
+    with sg.config.change_flags(flush_denormals=False):
+        stored = pickle.dumps(sg.function([x], x * 0.5))
+    assert pickle.loads(stored)([1e-38]) > 0
+
+
 def test_a_pickle_names_no_internal_class():
-    strings = {arg for _, arg, _ in pickletools.genops(pickle.dumps(model())) if isinstance(arg, str)}
+    strings = {
+        arg
+        for _, arg, _ in pickletools.genops(pickle.dumps([model(), recurrent_model()[0]]))
+        if isinstance(arg, str)
+    }
     assert {s for s in strings if s.startswith("symgraph.")} == {
         "symgraph.graph.serialize",
         "symgraph.compile.function",

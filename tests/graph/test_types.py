@@ -92,3 +92,21 @@ def test_dprint():
         "%3 = Sum{axes=(1,)}(%2) : float32[?]",
         "return %3",
     ]
+
+
+def test_a_weak_expression_meets_float64_at_full_precision(mode):
+    def build(x, k):
+        return [
+            x / T.sqrt(x.shape[0]),
+            x * T.log(2 * np.pi),
+            x * T.switch(x > 0, 0.1, 0.2)[::-1],
+            x + k * 1.0,
+        ]
+
+    with sg.config.change_flags(floatX="float32"):
+        results = run(build, np.ones(3), np.int64(1_700_000_001))
+    assert_same(results, [np.full(3, v) for v in (3**-0.5, np.log(2 * np.pi), 0.1, 1_700_000_002.0)])
+
+
+def test_clip_ignores_a_bound_past_the_dtype(mode):
+    assert_same(run(lambda x: T.clip(x, 0, 255), np.int8([-5, 127])), np.int8([0, 127]))

@@ -50,6 +50,7 @@ STABLE = {  # the expression, a hard point, its value, its gradient
     "log(1 - exp)": (lambda x: T.log(1 - T.exp(-x)), [1e-20], np.log(1e-20), [1e20]),
     "exp - 1": (lambda x: T.exp(x) - 1, [1e-20], 1e-20, [1]),
     "log sum exp": (lambda x: T.log(T.exp(x).sum(keepdims=True)), [900.0, 0], 900, [1, 0]),
+    "log sum of a view of exp": (lambda x: T.log(T.exp(x)[::-1].sum()), [900.0, 0], 900, [1, 0]),
     "integer labels": (lambda x: T.log(softmax(x[None])[T.arange(1), [1]]), [900.0, 0], -900, [-1, 1]),
     "log, then labels": (lambda x: T.log(softmax(x[None]))[T.arange(1), [1]], [900.0, 0], -900, [-1, 1]),
 }

@@ -281,6 +281,7 @@ convolution(
 )
 convolution("1 by 1", [(2, 10, 3, 3), (n, 10, 1, 1)], {}, [(0, 0)] * 2)
 convolution("1-D", [(3, 5, n), (8, 5, 3)], {"border_mode": 1}, [(1, 1)])
+convolution("1-D of a batch", [(9, 5, n), (8, 5, 3)], {"border_mode": 1}, [(1, 1)])
 convolution("3-D", [(n, 2, 4, 5, 4), (6, 2, 2, 3, 2)], {"subsample": (2, 1, 1)}, [(0, 0)] * 3, (2, 1, 1))
 
 

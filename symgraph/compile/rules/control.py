@@ -56,7 +56,7 @@ class _Loop:
         self.outer, self.body, self.steps = outer, self.ops[members[0]].body, members[0].inputs[0]
         body = self.body
         self.values = dict(zip(body.placeholders, members[0].inputs[1:], strict=True))
-        roots = [*(op.value for op in self.ops.values()), *body.updates, *filter(None, [body.stop])]
+        roots = [*(op.value for op in self.ops.values()), *body.updates, *body.stops]
         self.rewritten = dict(zip(roots, optimize(roots), strict=True))
         self.updates = {carry: self.rewritten[x] for carry, x in zip(body.carries, body.updates, strict=True)}
         leaves = body.leaves([outer.operands[x] for x in members[0].inputs])
@@ -69,7 +69,7 @@ class _Loop:
             return [self.updates[node]] if node in self.updates else self.inner.value_inputs(node)
 
         if tuple(members) not in self.needs:
-            roots = [*(self.ops[node].value for node in members), *filter(None, [self.body.stop])]
+            roots = [*(self.ops[node].value for node in members), *self.body.stops]
             reached = set(toposort([self.rewritten[x] for x in roots], inputs_of=inputs_of))
             read = (x for x in self.values if x in reached and self.inner.operands[x].value is UNKNOWN)
             self.needs[tuple(members)] = list(read)
@@ -97,7 +97,7 @@ class _Loop:
                 )
         carries = [x for x in self.updates if x in inner.stages]
         written = [node for node in members if self.ops[node].kind != "final"]
-        wanted = [*(self.ops[node].value for node in written), *filter(None, [body.stop])]
+        wanted = [*(self.ops[node].value for node in written), *body.stops]
         results = distinct(
             inner.lower([*(self.rewritten[x] for x in wanted), *(self.updates[x] for x in carries)])
         )
@@ -111,7 +111,7 @@ class _Loop:
             reads,
             writes={stages[node]: result for node, result in zip(written, results, strict=False)},
             finals={stages[x]: inner.stages[self.ops[x].value] for x in members if x not in written},
-            stop=results[len(written)] if body.stop is not None else None,
+            stop=results[len(written)] if body.stops else None,
         )
         for node, stage in stages.items():
             stage.region, stage.origin = region, str(node.origin)

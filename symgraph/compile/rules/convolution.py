@@ -4,8 +4,8 @@ import itertools
 from dataclasses import replace
 
 from codegen.ir.expr import Expr, const
-from codegen.ir.sizes import Size, indices
-from codegen.ir.stages import Stage, copy_of, elementwise, is_view, loops_of
+from codegen.ir.sizes import Size, estimate, flatten, indices
+from codegen.ir.stages import Stage, copy_of, elementwise, inline, is_view, loops_of
 from symgraph.compile.lowering import At, Lowering, lowers
 from symgraph.graph.variable import Variable
 from symgraph.ops.convolution import FILTERS, IMAGE, Conv, Fold, Windows
@@ -21,6 +21,9 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     (batch, *counts, groups, outputs), (_, *widths, channels, _) = result, filters
     # With the channels last, one row of a window is contiguous: its last axis and the channels are one loop.
     merges = bool(widths) and groups == 1 and op.dilations[-1] == 1
+    merges &= (
+        op.gives != IMAGE or estimate(batch) >= 8
+    )  # merged windows overlap, which leaves only the batch as rows
     window = [*widths[:-1], widths[-1] * channels] if merges else [*widths, channels]
     n, *rest = indices([batch, *counts, groups, *window, outputs])
     p, g, (*k, c), o = rest[: len(counts)], rest[len(counts)], rest[len(counts) + 1 : -1], rest[-1]
@@ -31,7 +34,8 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     positions: list[tuple[Size, ...]] = [(n, *spatial, g, c), (g, *k, c, o), (n, *p, g, o)]
     at = positions.pop(op.gives)
     left, right = (
-        _in_c_order(lowering.stages[x]).load(where) for x, where in zip(node.inputs, positions, strict=False)
+        _in_c_order(lowering, lowering.stages[x]).load(where)
+        for x, where in zip(node.inputs, positions, strict=False)
     )
     stage = Stage(
         lowering.name(node), node.dtype, lowering.shape(node), loops_of([n, *rest]), at, left * right, "add"
@@ -46,10 +50,15 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     return stage.load([*leading, last * channels + channel, output])
 
 
-def _in_c_order(stage: Stage) -> Stage:
-    if not is_view(stage):
+def _in_c_order(lowering: Lowering, stage: Stage) -> Stage:
+    element = stage.load(indices(stage.shape))
+    while element.op == "load" and is_view(element.source):
+        element = inline(element.source, element)
+    if element.op == "load" and flatten(element.at, element.source.shape) == flatten(
+        indices(stage.shape), stage.shape
+    ):
         return stage
-    return replace(copy_of(stage), keeps_layout=True)
+    return lowering.reused((stage, "in C order"), replace(copy_of(stage), keeps_layout=True))
 
 
 def _in_image(op: Windows | Fold, at: At) -> At:

@@ -34,7 +34,7 @@ def _extreme(lowering: Lowering, op: reductions.Reduction, node: Variable, _: At
     x, combine = lowering.stages[node.inputs[0]], "minimum" if "Min" in op.name else "maximum"
     at = indices(x.shape)
     stage = reduction(x.load(at), at, x.shape, op.axes, combine)
-    return lowering.extremes.setdefault((x, op.axes, combine, lowering.when), stage)
+    return lowering.reused((x, op.axes, combine), stage)
 
 
 @lowers(reductions.ArgMax)

@@ -43,5 +43,4 @@ def hard_sigmoid(x: Any) -> Variable:
 
 
 def softsign(x: Any) -> Variable:
-    x = as_float(x)
-    return x / (1 + abs(x))
+    return as_float(x) / (1 + abs(as_float(x)))

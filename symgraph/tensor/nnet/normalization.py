@@ -15,7 +15,9 @@ def batch_normalization(
     inputs: Any, gamma: Any, beta: Any, mean: Any, std: Any, mode: str = "low_mem"
 ) -> Variable:
     """`mode` chose between two equal implementations in Theano."""
-    return (as_variable(inputs) - as_variable(mean)) * (as_variable(gamma) / std) + as_variable(beta)
+    x = as_variable(inputs)
+    result: Variable = (x - mean) * (as_variable(gamma) / std) + beta
+    return result
 
 
 def _axes(axes: Any, x: Variable) -> tuple[int, ...]:
