@@ -9,6 +9,7 @@ import tempfile
 
 import numpy as np
 
+from benchmarks.measure import duration
 from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import WORKLOADS
 
@@ -18,11 +19,6 @@ def measure(python, system, workload):
         command = [python, "-m", "benchmarks.measure", system, workload]
         output = subprocess.check_output(command, env=os.environ | {"BENCHMARK_CACHE": cache}, text=True)
     return json.loads(output.splitlines()[-1])
-
-
-def duration(seconds):
-    scale, unit = next(pair for pair in [(1, "s"), (1e-3, "ms"), (0, "us")] if seconds >= pair[0])
-    return f"{seconds / (scale or 1e-6):.3g} {unit}"
 
 
 def row(workload, peers_python):

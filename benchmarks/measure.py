@@ -10,6 +10,11 @@ from benchmarks.systems import SYSTEMS, Unsupported
 from benchmarks.workloads import WORKLOADS
 
 
+def duration(seconds):
+    scale, unit = next(pair for pair in [(1, "s"), (1e-3, "ms"), (0, "us")] if seconds >= pair[0])
+    return f"{seconds / (scale or 1e-6):.3g} {unit}"
+
+
 def measure(system, name):
     build, workload = SYSTEMS[system](), WORKLOADS[name]()
     start = time.perf_counter()

@@ -101,13 +101,54 @@ class Generator:
             T.set_subtensor(x[(*lead, -1)], x[(*lead, 0)] * 2),
             T.inc_subtensor(x[(*lead, picks)], x * 0.25),
             x[(*lead, picks)],
+            T.concatenate(
+                [x[(*lead, slice(k, k + 1 if k < 4 else None))] for k in (4, 0, 2, 1, 3)], len(lead)
+            ),
             T.tanh(x.T.flatten()).reshape(x.shape),
         ]
         return self.pick(choices), axes
 
+    def nested(self, x, axes, *extra):
+        """A few steps from `x` that end in its shape. Their values stay out of the outer program."""
+        outer, self.values = self.values, [*self.values, *extra, (x, axes)]
+        for _ in range(self.rng.integers(1, 4)):
+            step = self.pick(
+                [self.elementwise, self.combine, self.normalise, self.rearrange, self.choose, self.mix]
+            )
+            self.values.append(step(*self.values[-1]))
+        result, self.values = self.values[-1][0], outer
+        return result
+
+    def mix(self, x, axes):
+        if len(axes) not in (1, 2):
+            return self.elementwise(x, axes)
+        return T.tanh(x @ self.matching(axes[-1] * 2) / x.shape[-1]), axes
+
+    def choose(self, x, axes):
+        condition = T.mean(self.pick(self.values)[0]) > self.pick([-0.0123, 0.0123])
+        return sg.ifelse(condition, self.nested(x, axes), self.pick([x, self.nested(x, axes)])), axes
+
+    def loop(self, x, axes):
+        if not axes or axes[0] == "n":
+            return sg.scan(lambda h: T.tanh(self.nested(h, axes)), outputs_info=x, n_steps=3)[0][-1], axes
+
+        def step(item, state):
+            return T.tanh(self.nested(state + item, axes[1:], (item, axes[1:]), (state, axes[1:])))
+
+        history = sg.scan(step, x, self.matching(axes[1:]), go_backwards=self.pick([False, True]))[0]
+        return self.pick([(history, axes), (history[-1], axes[1:]), (history + x.cumsum(0) / 9, axes)])
+
     def program(self):
         steps = [self.elementwise, self.combine, self.combine, self.pairwise, self.reduce, self.normalise]
-        steps += [self.multiply, self.multiply, self.transpose, self.expand, self.rearrange]
+        steps += [
+            self.multiply,
+            self.multiply,
+            self.transpose,
+            self.expand,
+            self.rearrange,
+            self.choose,
+            self.loop,
+        ]
         for _ in range(self.rng.integers(3, 14)):
             source = self.pick(self.values[-2:] if self.rng.random() < 0.7 else self.values)
             self.values.append(self.pick(steps)(*source))

@@ -67,7 +67,7 @@ class Poly:
 
     def __repr__(self) -> str:
         parts = ["*".join([str(c)] * (c != 1 or not m) + [repr(a) for a in m]) for m, c in self.terms.items()]
-        return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+        return " + ".join(parts).replace("-1*", "-").replace("+ -", "- ")
 
 
 Size: TypeAlias = int | Poly

@@ -88,6 +88,12 @@ def inline(definition: Stage, load: Expr) -> Expr:
     return Rewriter(mapping, known={marker: load.args[0]})(Rewriter(on_load=guard)(definition.body))
 
 
+def through_views(element: Expr) -> Expr:
+    while element.op == "load" and is_view(element.source):
+        element = inline(element.source, element)
+    return element
+
+
 def identity(combine: str, dtype: str) -> Expr:
     """The value that a reduction starts from."""
     if combine in ("add", "mul"):

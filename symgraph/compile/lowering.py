@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from codegen.ir.expr import Expr, const, select, value_of
 from codegen.ir.sizes import Size, indices
-from codegen.ir.stages import PASSED, Stage, elementwise, in_order, loops_of
+from codegen.ir.stages import PASSED, Stage, copy_of, elementwise, in_order, loops_of
 from symgraph.compile.specialise import SymbolicSizes
 from symgraph.graph.sizes import UNKNOWN, Operand, RuleError
 from symgraph.graph.traversal import toposort
@@ -107,6 +108,9 @@ class Lowering:
     def reused(self, key: Any, stage: Stage) -> Stage:
         """`stage`, unless another rule has already made one for this key."""
         return self.helpers.setdefault((key, self.when), stage)
+
+    def in_c_order(self, stage: Stage) -> Stage:
+        return self.reused((stage, "in C order"), replace(copy_of(stage), keeps_layout=True))
 
     def name(self, node: Variable) -> str:
         return f"{node.name or (node.op.name.lower() if node.op else 'constant')}_{len(self.stages)}"

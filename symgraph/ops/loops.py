@@ -75,7 +75,7 @@ def _require_fixed_sizes(body: Body) -> None:
             user = next(x for x in body.order if x.op and x not in body.sizes and _uses_size(x, node))
             with inheriting(user.origin):
                 raise rejection(
-                    f"inside scan, the shape of {user.op and user.op.name} cannot depend on {{0}}, which varies by step",
+                    "inside scan, a shape cannot depend on {0}, which varies by step",
                     node,
                 )
 

@@ -56,7 +56,7 @@ def nested_in_python(x, h):
 
 def descent(x, h):
     def step(state):
-        return state - 0.1 * T.grad(T.cosh(x @ state).mean(), state)
+        return state - 0.1 * T.grad(T.sin(x @ state).mean(), state)
 
     return sg.scan(step, outputs_info=h[0], n_steps=4)[0][-1]
 
@@ -64,7 +64,7 @@ def descent(x, h):
 def descent_in_python(x, h):
     state = h[0]
     for _ in range(4):
-        state = state - 0.1 * np.sinh(x @ state) @ x / len(x)
+        state = state - 0.1 * np.cos(x @ state) @ x / len(x)
     return state
 
 

@@ -1,11 +1,10 @@
 """Convolutions as stages that the scheduler recognises as matrix products, read straight from the image."""
 
 import itertools
-from dataclasses import replace
 
 from codegen.ir.expr import Expr, const
 from codegen.ir.sizes import Size, estimate, flatten, indices
-from codegen.ir.stages import Stage, copy_of, elementwise, inline, is_view, loops_of
+from codegen.ir.stages import Stage, elementwise, loops_of, through_views
 from symgraph.compile.lowering import At, Lowering, lowers
 from symgraph.graph.variable import Variable
 from symgraph.ops.convolution import FILTERS, IMAGE, Conv, Fold, Windows
@@ -34,7 +33,7 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     positions: list[tuple[Size, ...]] = [(n, *spatial, g, c), (g, *k, c, o), (n, *p, g, o)]
     at = positions.pop(op.gives)
     left, right = (
-        _in_c_order(lowering, lowering.stages[x]).load(where)
+        _contiguous(lowering, lowering.stages[x]).load(where)
         for x, where in zip(node.inputs, positions, strict=False)
     )
     stage = Stage(
@@ -50,15 +49,13 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     return stage.load([*leading, last * channels + channel, output])
 
 
-def _in_c_order(lowering: Lowering, stage: Stage) -> Stage:
-    element = stage.load(indices(stage.shape))
-    while element.op == "load" and is_view(element.source):
-        element = inline(element.source, element)
+def _contiguous(lowering: Lowering, stage: Stage) -> Stage:
+    element = through_views(stage.load(indices(stage.shape)))
     if element.op == "load" and flatten(element.at, element.source.shape) == flatten(
         indices(stage.shape), stage.shape
     ):
         return stage
-    return lowering.reused((stage, "in C order"), replace(copy_of(stage), keeps_layout=True))
+    return lowering.in_c_order(stage)
 
 
 def _in_image(op: Windows | Fold, at: At) -> At:

@@ -4,7 +4,7 @@ from functools import partial, reduce
 
 from codegen.ir.expr import Expr, as_index, const, select, value_of
 from codegen.ir.sizes import Size, indices
-from codegen.ir.stages import Stage, copy_of, inline, loops_of
+from codegen.ir.stages import Stage, copy_of, loops_of, through_views
 from symgraph.compile.lowering import At, Lowering, lowers
 from symgraph.graph.sizes import UNKNOWN
 from symgraph.graph.variable import Variable
@@ -52,9 +52,7 @@ def _positions(
         if is_range(x) and sizes.at_most(
             lowering.shape(x if isinstance(x.op, Iota) else x.inputs[0])[0], length
         ):
-            while index.op == "load":
-                index = inline(index.source, index)
-            positions.append(as_index(index))
+            positions.append(as_index(through_views(index)))
             continue
         wrapped = select(index < 0, index + value_of(length), index)
         conditions.append(wrapped.cast("uint64") < value_of(length).cast("uint64"))
