@@ -19,6 +19,22 @@ def atanh_tail(z):
     return (2 * mp.atanh(s) / s - 2) / s**2
 
 
+def sine_tail(z):
+    r = mp.sqrt(z + TINY)
+    return (mp.sin(r) / r - 1) / r**2
+
+
+def erf_tail(z):
+    x = mp.sqrt(z + TINY)
+    return mp.erf(x) / x - 1
+
+
+def erfcx(t):
+    """In the variable t = 1 - 4 / (x + 1), which tames the tail."""
+    x = 4 / (1 - t) - 1
+    return mp.erfc(x) * mp.exp(x * x)
+
+
 HALF_LN2, ROOT2 = mp.log(2) / 2, mp.sqrt(2)
 FITS = {  # the function, its interval, and the number of coefficients
     ("exp", "float32"): (exp_tail, [-HALF_LN2, HALF_LN2], 5),
@@ -27,6 +43,12 @@ FITS = {  # the function, its interval, and the number of coefficients
     ("expm1", "float64"): (exp_tail, [-HALF_LN2, HALF_LN2], 11),
     ("log", "float32"): (log_tail, [1 / ROOT2 - 1, ROOT2 - 1], 9),
     ("log", "float64"): (atanh_tail, [0, ((ROOT2 - 1) / (ROOT2 + 1)) ** 2], 7),
+    ("sin", "float32"): (sine_tail, [0, (mp.pi / 2) ** 2], 5),
+    ("sin", "float64"): (sine_tail, [0, (mp.pi / 2) ** 2], 8),
+    ("erf", "float32"): (erf_tail, [0, 1], 7),
+    ("erf", "float64"): (erf_tail, [0, 1], 12),
+    ("erfcx", "float32"): (erfcx, [-1, 0.2], 8),
+    ("erfcx", "float64"): (erfcx, [-1, 3 / 7], 19),
 }
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ _FORMATS = {
     "float64": _Format("int64", 52, 1023, 0.6931471803691238, 1.9082149292705877e-10),
 }
 LN2 = math.log(2)
+# All but the last have 32 bits.
+_PI_PIECES = (3.1415926534682512, 1.21542009963449e-10, 1.6667485834500445e-19, 2.5413117520279757e-29)
 
 
 def _bits(x: Expr) -> Expr:
@@ -160,6 +162,28 @@ def log1p(x: Expr) -> Expr:
     return select(_equal(u, 1), x, _with_log_edges(u, fma(n, LN2, fraction + lost)))
 
 
+def _sine(x: Expr, is_cosine: bool) -> Expr:
+    """x = n pi + r with |r| <= pi / 2. The pieces of pi have exact products with n up to `FAST_ANGLE`."""
+    wide, shift = x.cast("float64"), 0.5 * is_cosine
+    rounded = fma(wide, 1 / math.pi, shift) + _rounder("float64")
+    n, r = rounded - _rounder("float64") - shift, wide
+    for piece in _PI_PIECES[: 4 if x.dtype == "float64" else 3]:
+        r = fma(n, -piece, r)
+    r = r.cast(x.dtype)
+    value = fma(r * r * r, _horner(r * r, COEFFICIENTS["sin", x.dtype]), r)
+    value = _at_most(_at_least(select((_bits(rounded) & 1).cast("bool"), -value, value), -1), 1)
+    return x.apply(
+        "far_cos" if is_cosine else "far_sin", value if is_cosine else select(_equal(x, 0), x, value)
+    )
+
+
+def erf(x: Expr) -> Expr:
+    size = _at_most(abs(x), 4 if x.dtype == "float32" else 6)  # erf rounds to 1 from there on
+    near = fma(x, _horner(x * x, COEFFICIENTS["erf", x.dtype]), x)
+    far = 1 - exp(-size * size) * _horner(1 - 4 / (size + 1), COEFFICIENTS["erfcx", x.dtype])
+    return select(size < 1, near, far.apply("copysign", x))
+
+
 def power(x: Expr, y: Expr) -> Expr:
     if not x.is_float:
         result, square = x.like(1), x
@@ -252,6 +276,9 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "softplus": lambda x: _at_least(x, 0) + log1p(exp(-abs(x))),
     "log1mexp": lambda x: select(x < -LN2, log1p(-exp(x)), log(-expm1(x))),
     "ldexp": ldexp,
+    "sin": lambda x: _sine(x, is_cosine=False),
+    "cos": lambda x: _sine(x, is_cosine=True),
+    "erf": erf,
     "pow": power,
     "digamma": digamma,
     "gammaln": lambda x: select(_equal(x, -math.inf), x, x.apply("lgamma")),  # as SciPy has it

@@ -7,6 +7,8 @@ from codegen.llvm.builder import Builder, Value, constant, type_of
 
 Row = Callable[..., Value]
 
+FAST_ANGLE = 1 << 20
+
 
 def _by_kind(floating: str, signed: str, unsigned: str | None = None, boolean: str | None = None) -> Row:
     def emit(b: Builder, x: Value, y: Value) -> Value:
@@ -59,6 +61,18 @@ def _library(name: str) -> Row:
     return emit
 
 
+def _far_angle(name: str) -> Row:
+    """`near`, except in the lanes where `x` is too large for our argument reduction."""
+
+    def emit(b: Builder, x: Value, near: Value) -> Value:
+        is_far = b.compare(b.intrinsic("fabs", x), "ogt", FAST_ANGLE)
+        with b.loop(0, b.convert("zext", b.any(is_far), "int64"), carried=[near]) as at_most_once:
+            at_most_once.carried = [b.select(is_far, _library(name)(b, x), near)]
+        return at_most_once.carried[0]
+
+    return emit
+
+
 def _scalef(b: Builder, x: Value, exponent: Value) -> Value:
     """x * 2**exponent on whole AVX-512 vectors."""
     native = 64 // ITEMSIZE[x.dtype]
@@ -103,9 +117,7 @@ def _abs(b: Builder, x: Value) -> Value:
 
 _LIBRARY_NAMES = {"arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2", "libpow": "pow"}
 _LIBRARY_NAMES |= {"arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh", "lgamma": "lgamma"}
-_LIBRARY_NAMES |= {
-    name: name for name in ("sin", "cos", "tan", "sinh", "cosh", "erf", "erfc", "log10", "fmod")
-}
+_LIBRARY_NAMES |= {name: name for name in ("tan", "sinh", "cosh", "erfc", "log10", "fmod")}
 
 INSTRUCTIONS: dict[str, Row] = {
     "add": _by_kind("fadd", "add", boolean="or"),
@@ -126,6 +138,8 @@ INSTRUCTIONS: dict[str, Row] = {
     "fma": _intrinsic("fmuladd"),
     "roundaway": _intrinsic("round"),
     "scalef": _scalef,
+    "far_sin": _far_angle("sin"),
+    "far_cos": _far_angle("cos"),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign")},
     **{name: _comparison(name) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     **{name: _library(function) for name, function in _LIBRARY_NAMES.items()},

@@ -5,6 +5,7 @@ changes a bit.
 """
 
 from collections import defaultdict
+from dataclasses import replace
 
 from codegen.ir.loops import CHUNK, THREADS, WORKER, Buffer, Loop, Poll, Statement, read
 from codegen.ir.sizes import Index, Size, Symbol, ceiling, estimate, index, indices, maximum, minimum, volume
@@ -70,15 +71,17 @@ class Blocks:
         assert axis is not None
         shape = (*stage.shape[:axis], self.block, *stage.shape[axis + 1 :])
         size = padded(volume(shape), stage.dtype)
-        start = WORKER * size - self.first_row * volume(shape[axis + 1 :])
-        return View(Buffer(f"{stage.name}_block", stage.dtype, THREADS * size), shape, start)
+        view = View(Buffer(f"{stage.name}_block", stage.dtype, THREADS * size), shape, 0, task.layout)
+        first = view.offset([self.first_row if k == axis else 0 for k in range(len(shape))])
+        return replace(view, start=WORKER * size - first)
 
     @staticmethod
     def partial_layout(task: Task, result: View) -> View:
         """A chunk's result has its unrolled axes first, so that each is added to with whole vectors."""
         at = task.writes[0].at
         order = sorted(
-            range(len(at)), key=lambda axis: len(task.writes) == 1 or not isinstance(at[axis], int)
+            task.layout or range(len(at)),
+            key=lambda axis: len(task.writes) == 1 or not isinstance(at[axis], int),
         )
         return View(result.buffer, result.shape, 0, tuple(order))
 

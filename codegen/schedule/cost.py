@@ -8,13 +8,11 @@ from codegen.ir.sizes import Index, Size, estimate
 SMALL = 8  # a loop this short can be unrolled into registers
 PARALLEL_WORK = 1 << 18  # elements times cost; below this, a second thread saves less than it costs
 
-_LIBRARY_CALLS = (
-    "sin cos tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erf erfc pow gammaln"
-)
+_LIBRARY_CALLS = "tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc pow gammaln"
 _PRICES = (
     {"const": 0, "div": 5, "zerodiv": 6, "sqrt": 8, "floordiv": 40, "mod": 40, "threefry": 80, "digamma": 200}
     | dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "sigmoid"], 16)
-    | dict.fromkeys(["log1p", "tanh", "softplus", "log1mexp"], 30)
+    | dict.fromkeys(["log1p", "tanh", "softplus", "log1mexp", "sin", "cos", "erf"], 30)
     | dict.fromkeys(_LIBRARY_CALLS.split(), 100)
 )
 

@@ -30,7 +30,7 @@ class KernelBuilder:
             elif self.blocks and homes[task.stage] is Home.BLOCK:
                 views[task.stage] = self.blocks.scratch(task)
             elif homes[task.stage] is Home.MEMORY and task.stage not in views:
-                views[task.stage] = whole(task.stage)
+                views[task.stage] = whole(task.stage, task.layout)
 
     def build(self, name: str, interruptible: bool, flush_denormals: bool) -> Iterator[Kernel]:
         flush = self._flushes(flush_denormals)

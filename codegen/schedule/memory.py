@@ -35,8 +35,8 @@ class View:
         return flatten([at[axis] for axis in axes], [self.shape[axis] for axis in axes]) + self.start
 
 
-def whole(stage: Stage) -> View:
-    return View(Buffer(stage.name, stage.dtype, volume(stage.shape)), stage.shape)
+def whole(stage: Stage, order: tuple[int, ...] = ()) -> View:
+    return View(Buffer(stage.name, stage.dtype, volume(stage.shape)), stage.shape, 0, order)
 
 
 def padded(count: Size, dtype: str) -> Size:

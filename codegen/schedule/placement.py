@@ -26,6 +26,7 @@ class Placement:
     definitions: dict[Stage, Stage] = field(default_factory=dict)  # of the stages not inlined, sources first
     products: set[Stage] = field(default_factory=set)
     streamable: set[Stage] = field(default_factory=set)
+    layouts: dict[Stage, tuple[int, ...]] = field(default_factory=dict)  # the axes, slowest first
     reasons: dict[Stage, str] = field(default_factory=dict)
 
 
@@ -63,7 +64,14 @@ def place(stored: dict[Stage, str]) -> Placement:
             inlined[stage] = definition
             axis_orders[stage] = [definition.at.index(loop) for loop in loops]
             continue
-        placement.definitions[stage] = replace(definition, loops=loops) if definition.combine else definition
+        # A temporary keeps the order of its source, so a chain on a transposed array stays contiguous.
+        is_free = not (demand.needs_memory or demand.feeds_product or stage in placement.products)
+        if is_free and where == "stored" and loops != definition.loops:
+            units = [axis for axis, position in enumerate(definition.at) if position not in loops]
+            axis_orders[stage] = units + [definition.at.index(x) for x in loops if x in definition.at]
+            placement.layouts[stage] = tuple(axis_orders[stage])
+        is_reordered = definition.combine or stage in placement.layouts
+        placement.definitions[stage] = replace(definition, loops=loops) if is_reordered else definition
         if where == "streamed":
             placement.streamable.add(stage)
     return placement

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from codegen.ir.expr import Expr, Rewriter
-from codegen.ir.sizes import Index, Size, estimate, free_in, index, indices, volume
+from codegen.ir.sizes import Index, Size, estimate, free_in, index, indices
 from codegen.ir.stages import Stage, copy_of, elementwise
 from codegen.schedule.cost import SMALL, elements, is_small, long_loops
 from codegen.schedule.inlining import combined, unrollings
@@ -27,9 +27,10 @@ def shape_tasks(placement: Placement) -> list[Task]:
                 tasks.append(Task(stage, (), ()))
             continue
         task = task_for(stage, definition, stage in placement.products)
+        task.layout = placement.layouts.get(stage, ())
         known = len(repacked)
         if not task.is_product:
-            task = _with_thin_operands_repacked(task, repacked, placement.streamable)
+            task = _with_thin_operands_repacked(task, repacked, placement)
         for copy in list(repacked.values())[known:] if len(repacked) > known else ():
             placement.reasons[copy] = "stored: a transposed copy, so that vectors can load it"
             tasks.append(task_for(copy, copy))
@@ -92,7 +93,7 @@ def _natural_row(task: Task) -> Index | None:
 
 
 def _with_thin_operands_repacked(
-    task: Task, copies: dict[tuple[Stage, int], Stage], streamable: set[Stage]
+    task: Task, copies: dict[tuple[Stage, int], Stage], placement: Placement
 ) -> Task:
     """In a sweep over (i, j), read `y[j, k]` from a copy laid out as `[k, j]`."""
     loops = long_loops(task.loops)
@@ -107,7 +108,10 @@ def _with_thin_operands_repacked(
         source: Stage = load.source
         axes = [axis for axis, position in enumerate(load.at) if along in free_in(position)]
         reuse = elements(loop.extent for loop in loops if loop not in load.free)
-        if len(axes) != 1 or volume(source.shape[axes[0] + 1 :]) == 1 or reuse < 32 or source in streamable:
+        if len(axes) != 1 or reuse < 32 or source in placement.streamable:
+            return load
+        layout = placement.layouts.get(source, range(len(source.shape)))
+        if all(source.shape[axis] == 1 for axis in layout[layout.index(axes[0]) + 1 :]):
             return load
         order = [axis for axis in range(len(source.shape)) if axis != axes[0]] + axes
         if (source, axes[0]) not in copies:

@@ -37,6 +37,7 @@ class Task:
     base: Stage | None = None  # a scatter continues in this stage's memory
     row: Index | None = None  # the loop that blocks and threads divide
     is_product: bool = False
+    layout: tuple[int, ...] = ()  # the result's axes, slowest first; empty means C order
     is_streamed: bool = False  # computed again, a block of rows at a time, by each kernel that needs it
     is_commit: bool = False  # overwrites a supplied stage
     checks: tuple[Stage, ...] = ()  # these come from an earlier kernel

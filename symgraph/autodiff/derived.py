@@ -18,6 +18,15 @@ def _listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
+def _points(model: Any, points: Any) -> list[Any]:
+    """A value for each variable of `model`. For a single variable, a list of numbers is one value."""
+    is_boxed = isinstance(points, list | tuple) and len(points) == 1 and isinstance(points[0], Variable)
+    found = _listed(points) if is_boxed or isinstance(model, list | tuple) else [points]
+    if len(found) != len(_listed(model)):
+        raise ValueError(f"there are {len(found)} points for {len(_listed(model))} variables")
+    return found
+
+
 def _shaped_as(model: Any, results: Sequence[Variable]) -> Any:
     return type(model)(results) if isinstance(model, list | tuple) else results[0]
 
@@ -30,18 +39,18 @@ def Lop(
     disconnected_inputs: str = "raise",
 ) -> Any:
     """`eval_points` times the Jacobian of `f` in `wrt`."""
-    if len(_listed(f)) != len(_listed(eval_points)):
-        raise ValueError(f"there are {len(_listed(eval_points))} eval_points for {len(_listed(f))} variables")
     # Each gets a node of its own, so that one of `f` may depend on another, or come twice.
-    seeds = {Identity()(y): point for y, point in zip(_listed(f), _listed(eval_points), strict=True)}
+    seeds = {Identity()(y): point for y, point in zip(_listed(f), _points(f, eval_points), strict=True)}
     return grad(None, wrt, consider_constant, disconnected_inputs, known_grads=seeds)
 
 
 def Rop(f: Variables, wrt: Variables, eval_points: Any, disconnected_outputs: str = "raise") -> Any:
     """The Jacobian of `f` in `wrt`, times `eval_points`. Lop is linear, and this is its transpose."""
     dummies = [Identity()(filled_like(0, y)) for y in _listed(f)]
-    pulled = Lop(f, _listed(wrt), dummies, disconnected_inputs="ignore")
-    return _shaped_as(f, Lop(pulled, dummies, _listed(eval_points), disconnected_inputs=disconnected_outputs))
+    pulled = Lop(_listed(f), _listed(wrt), dummies, disconnected_inputs="ignore")
+    return _shaped_as(
+        f, Lop(pulled, dummies, _points(wrt, eval_points), disconnected_inputs=disconnected_outputs)
+    )
 
 
 def jacobian(
@@ -68,7 +77,7 @@ def hessian(
 
 def hessian_vector_product(cost: Variable, wrt: Variables, vectors: Any) -> Any:
     """The Hessian in all of `wrt` together, times `vectors`, at the price of a few gradients."""
-    return Lop(grad(cost, _listed(wrt)), wrt, _listed(vectors), disconnected_inputs="ignore")
+    return Lop(grad(cost, _listed(wrt)), wrt, _points(wrt, vectors), disconnected_inputs="ignore")
 
 
 def zero_grad(x: Any) -> Variable:

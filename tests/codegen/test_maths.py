@@ -16,6 +16,9 @@ FUNCTIONS = {
     "log2": (T.log2, lambda x: mpmath.log(x, 2)),
     "log1p": (T.log1p, mpmath.log1p),
     "tanh": (T.tanh, mpmath.tanh),
+    "sin": (T.sin, mpmath.sin),
+    "cos": (T.cos, mpmath.cos),
+    "erf": (T.erf, mpmath.erf),
     "sigmoid": (T.nnet.sigmoid, lambda x: 1 / (1 + mpmath.exp(-x))),
     "softplus": (T.nnet.softplus, lambda x: mpmath.log1p(mpmath.exp(x))),
     "log1mexp": (
@@ -40,7 +43,20 @@ def around(points, dtype):
 def edges(dtype):
     info = np.finfo(dtype)
     limits = [float(info.max), float(info.tiny), float(info.smallest_subnormal)]
-    points = [*np.log(limits), *np.log2(limits), *limits, 1, -1, np.sqrt(0.5), np.log(2) / 2, -np.log(2)]
+    points = [
+        *np.log(limits),
+        *np.log2(limits),
+        *limits,
+        1,
+        -1,
+        np.sqrt(0.5),
+        np.log(2) / 2,
+        -np.log(2),
+        4,
+        6,
+        2**20,
+    ]
+    points += [k * np.pi / 2 for k in (1, 2, 3, 4, 29, 710, 204551, 667544)]
     return np.concatenate([around(points, dtype), np.array([0, -0.0, np.inf, -np.inf, np.nan], dtype)])
 
 
@@ -80,6 +96,6 @@ def test_float32_power_is_within_1_ulp(rng):
         assert worst_error(run(T.pow, x, y), x.astype("float64") ** y) <= 1
 
 
-@pytest.mark.parametrize("op", [T.tanh, T.expm1, T.log1p])
+@pytest.mark.parametrize("op", [T.tanh, T.expm1, T.log1p, T.sin, T.erf])
 def test_the_sign_of_zero_is_kept(op):
     assert np.signbit(run(op, [0.0, -0.0])).tolist() == [False, True]

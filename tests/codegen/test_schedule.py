@@ -225,3 +225,18 @@ def test_einsum_contracts_the_cheapest_pair_first():
     f = sg.function([], T.einsum("ij,jk,k->i", A, B, v))
     assert f()[0] == 250_000
     assert f.stats.scratch_bytes < 500 * 500
+
+
+def test_a_conv_net_keeps_its_channels_last_between_layers(rng):
+    def slopes(x, w, bias):
+        h = x
+        for _ in range(2):
+            h = T.signal.pool.pool_2d(T.tanh(T.nnet.conv2d(h, w) + bias[:, None, None]), 2, True)
+        return T.grad((h * h).sum(), [w, bias])
+
+    arrays = [rng.standard_normal(shape, "float32") / 9 for shape in [(8, 32, 14, 14), (32, 32, 3, 3), (32,)]]
+    f = compiled(slopes, *arrays)
+    assert_same(f(*arrays), compiled(slopes, *arrays, mode="numpy")(*arrays), slack=10)
+    assert not re.search(
+        r"tanh_\d+\w*\[[^\]]*\b144\*", f.explain("loops")
+    )  # the stride of a channel in C order
