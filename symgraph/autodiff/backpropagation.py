@@ -9,7 +9,7 @@ from symgraph.graph.origin import inheriting
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Variable
 from symgraph.ops.base import convert
-from symgraph.ops.control import IfElse, Path, Scan, common_path
+from symgraph.ops.control import IfElse, Path, Scan, common_path, only_within
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar import MASKING, Masked
 from symgraph.ops.views import filled_like
@@ -40,7 +40,7 @@ def backpropagate(
             continue
         node, g = next(iter(given.items()))
         assert node.op is not None
-        masks = node.op in MASKING or not masked.isdisjoint(family)
+        masks = _has_branches(node) or not masked.isdisjoint(family)
         with inheriting(node.origin):
             parts: Iterable[tuple[Variable, Path, Variable | None]]
             if node in stable_forms:
@@ -59,6 +59,12 @@ def backpropagate(
                     cotangents.add(x, branches, convert(part, x.dtype))
                     masked.update([x] * masks)
     return {x: cotangents.total(x, ()) for x in targets if x in cotangents.parts}
+
+
+def _has_branches(node: Variable) -> bool:
+    if isinstance(node.op, Scan):
+        return any(isinstance(x.op, IfElse) or _has_branches(x) for x in node.op.body.order)
+    return node.op in MASKING
 
 
 class _Cotangents:
@@ -83,11 +89,10 @@ class _Cotangents:
         return path, {x: self.total(x, path) for x in reached}
 
     def total(self, x: Variable, outer: Path) -> Variable:
-        terms = []
-        for path, part in self.parts[x].items():
-            for condition, taken in reversed(path[len(outer) :]):
-                part = IfElse()(condition, *[part, filled_like(0, x)][:: 1 if taken else -1])
-            terms.append(part)
+        terms = [
+            part if path == outer else only_within(path[len(outer) :], part, filled_like(0, x))
+            for path, part in self.parts[x].items()
+        ]
         return sum(terms[1:], terms[0])
 
 

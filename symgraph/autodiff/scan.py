@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
-from symgraph.graph.traversal import substitute
+from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import FLOATS, Variable, constant
 from symgraph.ops import scalar
 from symgraph.ops.control import Body, Scan
@@ -31,9 +31,7 @@ def scan_gradient(
     sequences = {x: outer[x] for x in body.sequences}
     seeds, adjoints, starts = _seeds(body, steps, cotangents, sequences)
     targets = [*adjoints, *(x for x in (*body.sequences, *body.invariants) if outer[x] in wanted)]
-    found = backpropagate(
-        seeds, targets, is_masked=is_masked or any(x.op in scalar.MASKING for x in body.order)
-    )
+    found = backpropagate(seeds, targets, is_masked=is_masked)
 
     def history(value: Variable) -> Variable:
         return Scan(body, "history", value).apply(first.inputs)
@@ -66,7 +64,17 @@ def scan_gradient(
     results = substitute([*(update for _, update in carries.values()), *outputs], swaps)
     carries = {x: (start, update) for (x, (start, _)), update in zip(carries.items(), results, strict=False)}
     outputs = results[len(carries) :]
-    loop = Loop(steps, body.step, sequences, carries, outputs, reverse=not body.reverse)
+    outside = set(toposort(first.inputs)) if any(x.op and x.op.is_lazy for x in body.order) else set()
+    loop = Loop(
+        steps,
+        body.step,
+        sequences,
+        carries,
+        outputs,
+        (),
+        lambda x: x not in outside,
+        reverse=not body.reverse,
+    )
     histories = iter([sequences.get(x) or stack for x, stack in zip(outputs, loop.histories(), strict=True)])
 
     parts = []

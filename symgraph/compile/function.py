@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from symgraph.compile.definition import Definition, Pairs, define
+from symgraph.compile.definition import Definition, Pairs, conformed, define
 from symgraph.compile.evaluator import NumpyProgram
 from symgraph.configuration import MODES, config
 from symgraph.graph.origin import current_origin
 from symgraph.graph.serialize import VERSION, check_version
-from symgraph.graph.shared import convert
+from symgraph.graph.shared import SharedVariable, convert
 from symgraph.graph.variable import Array, Variable
 from symgraph.ops.base import as_variable, normal_axes
 
@@ -19,11 +19,16 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class In:
-    """An input with options. Axes in `symbolic_axes` are compiled for any length from the first call on."""
+    """An input with options.
+
+    `value` is its default, or a shared variable that holds that, and `update` gives the default for the next
+    call. Axes in `symbolic_axes` are compiled for any length from the first call on.
+    """
 
     variable: Variable
     name: str | None = None
     value: Any = None
+    update: Variable | None = None
     strict: bool = field(default=False, kw_only=True)
     allow_downcast: bool | None = field(default=None, kw_only=True)
     borrow: bool | None = field(default=None, kw_only=True)  # a permission that is never needed
@@ -54,7 +59,9 @@ class Function:
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
         self.name, self.mode, self._flushes = name, mode, config.flush_denormals
-        self._definition, self._inputs, self._layout = definition, inputs, layout
+        self._definition, self._inputs, self._layout = definition, list(inputs), layout
+        # The inputs' updates are computed as the last outputs.
+        self._updated = [position for position, option in enumerate(inputs) if option.update is not None]
         self._entry: Callable[..., Any] = _decline
         self._program: NativeProgram | NumpyProgram
         if mode == "numpy":
@@ -64,7 +71,9 @@ class Function:
 
             pairs = zip(definition.inputs, inputs, strict=True)
             varying = {(x, axis) for x, option in pairs for axis in normal_axes(option.symbolic_axes, x)}
-            self._program = native.NativeProgram(definition, layout == "single", varying)
+            self._program = native.NativeProgram(
+                definition, layout == "single" and not self._updated, varying
+            )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = () if kwargs else self._entry(*args)
@@ -77,9 +86,15 @@ class Function:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{error}\n  called at {current_origin().with_source()}") from None
         result = program.run(arguments)
+        for position in reversed(self._updated):
+            option = self._inputs[position]
+            if isinstance(option.value, SharedVariable):
+                option.value.set_value(result.pop())
+            else:
+                self._inputs[position] = replace(option, value=result.pop())
         if isinstance(self._layout, list):
             return dict(zip(self._layout, result, strict=True))
-        if isinstance(program, NumpyProgram):
+        if isinstance(program, NumpyProgram) or self._updated:
             return result[0] if self._layout == "single" else result
         self._entry = program.fast_entry or _decline
         return result
@@ -97,7 +112,8 @@ class Function:
             values[found[0]] = value
         arrays = []
         for position, option in enumerate(self._inputs):
-            value = values.get(position, option.value)
+            default = option.value.cell[0] if isinstance(option.value, SharedVariable) else option.value
+            value = values.get(position, default)
             if value is None:
                 raise TypeError(f"input {position}, {option.variable}, has no value")
             arrays.append(convert(value, option.variable, option.allow_downcast))
@@ -201,6 +217,7 @@ def function(
     if isinstance(outputs, Mapping):
         layout, outputs = list(outputs), list(outputs.values())
     results = [as_variable(x) for x in ([outputs] if layout == "single" else outputs or ())]
+    results += [conformed(as_variable(x.update), x.variable, "In") for x in options if x.update is not None]
     variables = [option.variable for option in options]
     definition = define(variables, results, updates, givens, no_default_updates, on_unused_input or "raise")
     return Function(definition, options, layout, mode, name)

@@ -10,9 +10,9 @@ from codegen.ir.sizes import Size, indices
 from codegen.ir.stages import PASSED, Stage, copy_of, elementwise, in_order, loops_of
 from symgraph.compile.specialise import SymbolicSizes
 from symgraph.graph.sizes import UNKNOWN, Operand, RuleError
-from symgraph.graph.traversal import toposort
+from symgraph.graph.traversal import family_of, toposort
 from symgraph.graph.variable import Array, Constant, Op, Variable, user_error
-from symgraph.ops.control import Path, common_path
+from symgraph.ops.control import Path, branch_paths
 
 At = tuple[Size, ...]
 Failure = Callable[[int], Exception]  # the exception for the value that a failed check reports
@@ -64,7 +64,7 @@ class Lowering:
         """The inputs whose elements `node` reads. The others give only sizes."""
         if node.op is None or self.operands[node].value is not UNKNOWN:
             return ()
-        if family := self.families.get(_family_of(node)):
+        if family := self.families.get(family_of(node)):
             return family.inputs_for([node])
         return (
             node.inputs if node.op.size_inputs == slice(0) else node.inputs[: node.op.size_inputs.start or 0]
@@ -74,16 +74,16 @@ class Lowering:
         members = _by_family(toposort(outputs, inputs_of=self.value_inputs))
 
         def inputs_of(node: Variable) -> Sequence[Variable]:
-            family = self.families.get(_family_of(node))
-            return family.inputs_for(members[_family_of(node)]) if family else self.value_inputs(node)
+            family = self.families.get(family_of(node))
+            return family.inputs_for(members[family_of(node)]) if family else self.value_inputs(node)
 
         order = toposort(outputs, inputs_of=inputs_of)
-        paths, known = _paths(order, outputs, inputs_of), set(self.stages.values())
+        paths, known = branch_paths(order, outputs, inputs_of), set(self.stages.values())
         is_lazy = any(paths.values())
         for node in order:
             if node in self.stages:
                 continue
-            key, checks = _family_of(node), len(self.checks)
+            key, checks = family_of(node), len(self.checks)
             self.when = self._condition(paths[key], known)
             stages = (
                 self.families[key].stages_for(members[key]) if key in self.families else [self._stage(node)]
@@ -162,30 +162,8 @@ class Lowering:
         return stage
 
 
-def _family_of(node: Variable) -> Any:
-    return node.op.family(node) if node.op else node
-
-
 def _by_family(nodes: Sequence[Variable]) -> dict[Any, list[Variable]]:
     members = defaultdict(list)
     for node in nodes:
-        members[_family_of(node)].append(node)
+        members[family_of(node)].append(node)
     return members
-
-
-def _paths(
-    order: Sequence[Variable],
-    outputs: Sequence[Variable],
-    inputs_of: Callable[[Variable], Sequence[Variable]],
-) -> dict[Any, Path]:
-    """For each family, the branches that all of its uses lie in: it is computed only if they are taken."""
-    paths: dict[Any, Any] = {_family_of(node): () for node in outputs}
-    for node in reversed(order):
-        for position, x in enumerate(inputs_of(node)):
-            path = paths[_family_of(node)]
-            if node.op and node.op.is_lazy and position and all(node.inputs[0] is not c for c, _ in path):
-                path += ((node.inputs[0], position == 1),)
-            other = paths.setdefault(_family_of(x), path)
-            if other != path:
-                paths[_family_of(x)] = common_path([path, other])
-    return paths

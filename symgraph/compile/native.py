@@ -13,8 +13,9 @@ from symgraph.compile.variant import Axis, Variant, compile_variant
 from symgraph.configuration import OBSERVERS, config
 from symgraph.graph.printing import format_graph
 from symgraph.graph.shared import SharedVariable, aligned_copy
-from symgraph.graph.traversal import leaves, substitute, toposort
-from symgraph.graph.variable import Array, Variable
+from symgraph.graph.traversal import family_of, leaves, substitute, toposort
+from symgraph.graph.variable import Array, Variable, constant
+from symgraph.ops.control import branch_paths, only_within
 from symgraph.ops.inference import is_size_arithmetic, size_nodes
 from symgraph.rewrites import optimize
 
@@ -129,7 +130,9 @@ def _with_measured_sizes(
         return definition, None
     stand_ins = {node: node.type(node.name) for node in measured}
     main = Definition([*definition.inputs, *stand_ins.values()], definition.outputs, definition.updates)
-    first = NativeProgram(Definition(definition.inputs, measured, {}), False, varying)
+    paths = branch_paths(order, definition.results, lambda node: node.inputs)
+    sizes = [only_within(paths[family_of(x)], x, constant(1, dtype=x.dtype)) for x in measured]
+    first = NativeProgram(Definition(definition.inputs, sizes, {}), False, varying)
     return main.with_results(substitute(definition.results, stand_ins)), first
 
 

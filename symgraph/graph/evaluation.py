@@ -8,7 +8,7 @@ import numpy as np
 
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.sizes import PLAIN, UNKNOWN, Operand, RuleError
-from symgraph.graph.traversal import toposort
+from symgraph.graph.traversal import family_of, toposort
 from symgraph.graph.variable import Array, Constant, Variable, user_error
 
 
@@ -18,7 +18,7 @@ def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Array]) -> li
     readers = Counter([*outputs, *(x for node in order for x in node.inputs)])
     families: dict[Any, list[Variable]] = defaultdict(list)
     for node in order:
-        families[node.op.family(node) if node.op else node].append(node)
+        families[family_of(node)].append(node)
     values, stack = dict(given), list(reversed(outputs))
     with np.errstate(all="ignore"):
         while stack:
@@ -29,7 +29,7 @@ def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Array]) -> li
                 continue
             stack.pop()
             if node not in values:
-                family = families[node.op.family(node) if node.op else node]
+                family = families[family_of(node)]
                 values.update(zip(family, _values(family, [values[x] for x in needed]), strict=True))
                 for x in node.inputs * len(family):
                     readers[x] -= 1

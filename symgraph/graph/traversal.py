@@ -1,6 +1,7 @@
 """Walking and copying graphs. Nothing here recurses, so depth is no limit."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
 
 from symgraph.graph.variable import Variable
 
@@ -24,6 +25,10 @@ def toposort(
             if node not in stop:
                 stack.extend([(x, False) for x in reversed(inputs_of(node)) if x not in seen])
     return order
+
+
+def family_of(node: Variable) -> Any:
+    return node.op.family(node) if node.op else node
 
 
 def leaves(outputs: Iterable[Variable]) -> list[Variable]:

@@ -1,7 +1,7 @@
 """Control flow: the loop and the lazy choice."""
 
 import copyreg
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import takewhile
@@ -12,7 +12,7 @@ import numpy as np
 from symgraph.graph.evaluation import evaluate
 from symgraph.graph.serialize import VERSION, load_record, parameters_of
 from symgraph.graph.sizes import PLAIN, UNKNOWN, Dims, Operand, RuleError, Sizes
-from symgraph.graph.traversal import toposort
+from symgraph.graph.traversal import family_of, toposort
 from symgraph.graph.variable import Array, Op, Variable
 from symgraph.ops.inference import infer, size_nodes
 
@@ -22,6 +22,30 @@ Path = tuple[tuple[Variable, bool], ...]  # the conditions of nested `ifelse`s, 
 def common_path(paths: Iterable[Path]) -> Path:
     columns = zip(*paths, strict=False)
     return tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
+
+
+def branch_paths(
+    order: Sequence[Variable],
+    outputs: Sequence[Variable],
+    inputs_of: Callable[[Variable], Sequence[Variable]],
+) -> dict[Any, Path]:
+    """For each family, the branches that all of its uses lie in: it is computed only if they are taken."""
+    paths: dict[Any, Any] = {family_of(node): () for node in outputs}
+    for node in reversed(order):
+        for position, x in enumerate(inputs_of(node)):
+            path = paths[family_of(node)]
+            if node.op and node.op.is_lazy and position and all(node.inputs[0] is not c for c, _ in path):
+                path += ((node.inputs[0], position == 1),)
+            other = paths.setdefault(family_of(x), path)
+            if other != path:
+                paths[family_of(x)] = common_path([path, other])
+    return paths
+
+
+def only_within(path: Path, value: Variable, otherwise: Variable) -> Variable:
+    for condition, taken in reversed(path):
+        value = IfElse()(condition, value, otherwise) if taken else IfElse()(condition, otherwise, value)
+    return value
 
 
 @dataclass(frozen=True)

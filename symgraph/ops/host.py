@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph.sizes import RuleError
+from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
 from symgraph.graph.variable import Array, Op, Variable
 from symgraph.ops.base import as_variable
 from symgraph.ops.views import Identity
+
+_ERRORS = {kind.__name__: kind for kind in (AssertionError, ValueError, IndexError)}
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,17 @@ class ArgSort(HostOp):
 
     def evaluate(self, *values: Array) -> Any:
         return np.argsort(values[0], kind="stable")
+
+
+@dataclass(frozen=True)
+class SearchSorted(ArgSort):
+    """SearchSorted(edges, values): how many of the sorted edges are below each value."""
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return inputs[1].shape
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.searchsorted(values[0], values[1])
 
 
 @dataclass(frozen=True)
@@ -72,12 +85,13 @@ class Assert(Identity):
     """`Assert("message")(x, *conditions)` is `x`. The call raises AssertionError if a condition is false."""
 
     msg: str = "an Assert failed"
+    raises: str = "AssertionError"  # or "ValueError" or "IndexError"
 
     def __call__(self, *inputs: Any) -> Variable:
         return self.apply([as_variable(x) for x in inputs])
 
     def failure(self, _: int = 0) -> RuleError:
-        return RuleError(self.msg.replace("{", "{{").replace("}", "}}"), AssertionError)
+        return RuleError(self.msg.replace("{", "{{").replace("}", "}}"), _ERRORS[self.raises])
 
     def evaluate(self, *values: Array) -> Any:
         if not all(condition.all() for condition in values[1:]):

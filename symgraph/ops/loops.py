@@ -1,13 +1,13 @@
 """Closing a step, written in terms of placeholders and outer variables, into a Scan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from symgraph.graph.origin import inheriting
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import Constant, TensorType, Variable, rejection
 from symgraph.ops.control import Body, Scan
-from symgraph.ops.inference import is_size_arithmetic
+from symgraph.ops.inference import is_size_arithmetic, size_nodes
 
 
 def placeholder(like: Variable, item: bool = False) -> Variable:
@@ -34,12 +34,25 @@ class Loop:
         carries: Mapping[Variable, tuple[Variable, Variable]],
         outputs: Sequence[Variable],
         stops: Sequence[Variable] = (),
+        belongs_to_step: Callable[[Variable], bool] = lambda node: False,
         **options: Any,
     ) -> None:
-        """`sequences` maps placeholders to values, and `carries` to their first and next values."""
+        """`sequences` maps placeholders to values, and `carries` to their first and next values.
+
+        A node that belongs to the step stays inside it if it lies in a branch of `ifelse`.
+        """
         results = [*(update for _, update in carries.values()), *outputs, *stops]
         order = toposort(results)
-        inside = dependents(order, [step, *sequences, *carries])
+        eager = set(
+            toposort(results, inputs_of=lambda x: x.inputs[:1] if x.op and x.op.is_lazy else x.inputs)
+        )
+        eager.update(
+            toposort(x for x in size_nodes(order) if not is_size_arithmetic(x))
+            if len(eager) < len(order)
+            else ()
+        )
+        lazy = [node for node in order if node.op and node not in eager and belongs_to_step(node)]
+        inside = dependents(order, [step, *sequences, *carries, *lazy])
         used = [*results, *(x for node in order if node in inside for x in node.inputs)]
         outer = dict.fromkeys(
             x for x in used if x not in inside and not (isinstance(x, Constant) and x.ndim == 0)

@@ -37,4 +37,4 @@ class Threefry(Op):
 
 @dataclass(frozen=True)
 class Key(Identity):
-    """Marks the key of a draw, so that `scan` can give each step its own."""
+    """Marks the key of a draw, and its next value, so that `scan` can give each step a key of its own."""

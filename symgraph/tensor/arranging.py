@@ -38,7 +38,7 @@ def repeat(x: Any, repeats: Any, axis: int | None = None) -> Variable:
             insert_axes(x, [axis + 1]), *sizes[: axis + 1], as_size(counts), *sizes[axis + 1 :]
         )
         return reshape(copies, [*sizes[:axis], sizes[axis] * as_size(counts), *sizes[axis + 1 :]])
-    counts = Broadcast()(Assert("repeats cannot be negative")(counts, counts >= 0), sizes[axis])
+    counts = Broadcast()(Assert("repeats cannot be negative", "ValueError")(counts, counts >= 0), sizes[axis])
     # Mark where each item's run ends; the number of marks so far is then the item to take.
     marks = inc_subtensor(zeros(counts.sum() + 1, "int64")[cumsum(counts)], 1)
     return take(x, cumsum(marks)[:-1], axis)

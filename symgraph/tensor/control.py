@@ -8,10 +8,10 @@ from typing import Any
 from symgraph.compile.definition import replacements
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import substitute, toposort
-from symgraph.graph.variable import TensorType, Variable, constant, rejection
+from symgraph.graph.variable import FLOATS, TensorType, Variable, constant, rejection
 from symgraph.ops import scalar
-from symgraph.ops.base import as_size, as_variable, convert, promoted
-from symgraph.ops.control import IfElse
+from symgraph.ops.base import Cast, as_size, as_variable, convert, promoted
+from symgraph.ops.control import IfElse, Scan
 from symgraph.ops.loops import Loop, placeholder
 from symgraph.ops.promotion import common_type
 from symgraph.ops.random import Key, Threefry
@@ -59,8 +59,9 @@ def scan(
     carries: dict[Variable, tuple[Variable, Variable]] = {}
     for position, state in enumerate(states):
         if state:
-            outputs[position] = state.conformed(outputs[position])
-            carries |= state.carries(outputs[position])
+            value = state.conformed(outputs[position])
+            carries |= state.carries(value)
+            outputs[position] = outputs[position] if state.past[0].type.weak else value
     roots = [*outputs, *stops]
     updates = _with_default_updates(updates, roots, step)
     inside = {variable: placeholder(variable) for variable in updates}
@@ -74,10 +75,13 @@ def scan(
         for (x, (first, _)), new in zip(carries.items(), roots[len(roots) - len(carries) :], strict=True)
     }
 
+    def stays(node: Variable) -> bool:
+        return node.serial > step.serial and not isinstance(node.op, Key)
+
     if stops:
         count = placeholder(step)
         counting = {count: (constant(0, dtype="int64"), step + 1)} | carries
-        steps = Loop(steps, step, items, counting, [], stops).finals()[0]
+        steps = Loop(steps, step, items, counting, [], stops, stays).finals()[0]
         items = {x: _exactly(sequence, steps) for x, sequence in items.items()}
     items, carries, outputs = hoist_from_step(step, items, carries, outputs)
     loop = Loop(
@@ -86,6 +90,8 @@ def scan(
         items,
         carries,
         outputs,
+        (),
+        stays,
         gradient_steps=None if truncate_gradient < 0 else truncate_gradient,
     )
     results, finals = loop.histories(), loop.finals()
@@ -142,11 +148,16 @@ class _State:
                 f"the taps of the output that starts as {{0}} must be negative, not {taps}", first
             )
         starts = [first] if taps == [-1] else [first[k] for k in range(-min(taps))]
+        if first.type.weak and first.dtype in FLOATS:  # held exactly, and still widening nothing
+            starts = [convert(x, "float64") for x in starts]
+            return _State(
+                taps, starts, [TensorType("float64", shape=x.type.shape, weak=True)() for x in starts]
+            )
         return _State(taps, starts, [placeholder(x) for x in starts])
 
     def conformed(self, value: Variable) -> Variable:
         state = self.past[0]
-        if common_type([state, value])[0] != state.dtype:
+        if not state.type.weak and common_type([state, value])[0] != state.dtype:
             problem = "a step gives {1} for the state that starts as {0}; cast the one or the other"
             raise rejection(problem, self.starts[0], value, kind=TypeError)
         if value.ndim != state.ndim:
@@ -188,11 +199,10 @@ def _with_default_updates(updates: Updates, results: Sequence[Variable], step: V
     """A default update runs on each step that reads its variable. A key's runs once a call instead."""
     while True:
         nodes = [node for node in toposort([*results, *updates.values()]) if node.serial > step.serial]
-        read = [x for node in nodes if not isinstance(node.op, Key) for x in node.inputs] + list(results)
+        read = [x for node in nodes for x in node.inputs] + list(results)
+        shared = [x for x in read if isinstance(x, SharedVariable) and x not in updates]
         shared = [
-            x
-            for x in read
-            if isinstance(x, SharedVariable) and x.default_update is not None and x not in updates
+            x for x in shared if x.default_update is not None and not isinstance(x.default_update.op, Key)
         ]
         if not shared:
             return updates
@@ -205,7 +215,7 @@ def _with_a_key_for_each_step(results: list[Variable], step: Variable) -> list[V
     """A draw made in the step depends on the step's number, so the gradient can make the same draw again."""
     keys = [node for node in toposort(results) if isinstance(node.op, Key) and node.serial > step.serial]
     counter = convert(step, "uint64") | constant(1 << 63, dtype="uint64")  # no draw has so many elements
-    return substitute(results, {key: Key()(Threefry()(key.inputs[0], counter)) for key in keys})
+    return substitute(results, {key: Threefry()(key, counter) for key in keys})
 
 
 def map(
@@ -229,7 +239,17 @@ def reduce(
 ) -> tuple[Any, Updates]:
     """`scan`, giving each output at the last step only."""
     results, updates = scan(fn, sequences, outputs_info, non_sequences, go_backwards=go_backwards, **options)
-    return [x[-1] for x in results] if isinstance(results, list) else results and results[-1], updates
+    return [_final(x) for x in results] if isinstance(results, list) else results and _final(results), updates
+
+
+def _final(history: Variable) -> Variable:
+    """The last value of an output. For a state, that is its first one if there were no steps."""
+    assert isinstance(history.op, Scan)
+    body, value = history.op.body, history.op.value
+    for carry, update in zip(body.carries, body.updates, strict=True):
+        if update is value or (isinstance(update.op, Cast) and update.inputs[0] is value):
+            return convert(Scan(body, "final", carry).apply(history.inputs), history.dtype)
+    return history[-1]
 
 
 def foldl(

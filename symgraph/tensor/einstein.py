@@ -8,7 +8,7 @@ from typing import Any
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import promoted
 from symgraph.ops.reductions import Sum
-from symgraph.ops.views import SpecifyShape, shuffle, sizes_of
+from symgraph.ops.views import Broadcast, Iota, SpecifyShape, shuffle, sizes_of
 from symgraph.tensor.arranging import diagonal
 from symgraph.tensor.products import contract
 
@@ -95,6 +95,10 @@ def _multiplied(left: Term, right: Term, needed: set[str]) -> Term:
     )
     labels = "".join([*batch, *(label for label in a + b if (label in a) != (label in b))])
     if summed:
+        common = {
+            k: sizes_of(Iota()(sizes_of(x)[a.index(k)]) + Iota()(sizes_of(y)[b.index(k)]))[0] for k in summed
+        }
+        x, y = (Broadcast()(v, *map(common.get, own, sizes_of(v))) for v, own in (left, right))
         return contract(
             x, y, *([(a.index(k), b.index(k)) for k in group] for group in (summed, batch))
         ), labels

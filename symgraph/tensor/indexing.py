@@ -1,5 +1,6 @@
 """`x[key]` by NumPy's rules, and its inverses `set_subtensor` and `inc_subtensor`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from symgraph.graph.variable import FLOATS, INTEGERS, Constant, Variable, constant, rejection
 from symgraph.ops.base import as_size, as_variable, convert, normal_axis
 from symgraph.ops.indexing import Gather, Scatter, Slice, Subtensor
+from symgraph.ops.scalar import Switch
 from symgraph.ops.views import (
     Broadcast,
     DimShuffle,
@@ -47,7 +49,14 @@ def getitem(x: Variable, key: Any) -> Variable:
     depth, node = 0, result
     while node is not x:
         depth, node = depth + 1, node.inputs[0]
-    return Subtensor(depth)(result)
+    part = Subtensor(depth)(result)
+    if _is_mask(key) and key.ndim == x.ndim:
+        part.__dict__["_masked"] = x, _fitted_mask(key, sizes_of(x))
+    return part
+
+
+def _fitted_mask(mask: Variable, sizes: Sequence[Variable]) -> Variable:
+    return SpecifyShape(tuple(range(mask.ndim)), is_mask=True)(mask, *sizes)
 
 
 def _item_of_vector(x: Variable, key: Any) -> Variable | None:
@@ -79,9 +88,7 @@ def _items(x: Variable, key: tuple[Any, ...]) -> list[Any]:
             width = x.ndim - sum(widths)
             result += [item, *[slice(None)] * width]
         elif _is_mask(item):
-            result += nonzero(
-                SpecifyShape(tuple(range(width)), is_mask=True)(item, *sizes_of(x)[axis : axis + width])
-            )
+            result += nonzero(_fitted_mask(item, sizes_of(x)[axis : axis + width]))
         else:
             result.append(item)
         axis += width
@@ -132,6 +139,9 @@ def _written(part: Variable, values: Any, overwrite: bool) -> Variable:
     if y.dtype in FLOATS and part.dtype not in FLOATS:
         raise rejection("cannot write {1} into {0} without a cast", part, y, kind=TypeError)
     y, node = convert(y, part.dtype), part.inputs[0]
+    if y.ndim == 0 and "_masked" in part.__dict__:  # this needs no count, so it fuses
+        whole, mask = part.__dict__["_masked"]
+        return Switch(mask, y if overwrite else whole + y, whole)
     if y.ndim > part.ndim:  # NumPy lets a value have leading unit axes
         y = shuffle(y, range(y.ndim - part.ndim, y.ndim))
     if part.op.depth == 0 or isinstance(node.op, DimShuffle):

@@ -9,13 +9,16 @@ from symgraph.graph.shared import SharedVariable, shared
 from symgraph.graph.variable import FLOATS, Variable, constant, dtype_name, rejection
 from symgraph.ops import scalar
 from symgraph.ops.base import Cast, as_size, as_variable, convert, promoted
-from symgraph.ops.host import Assert
+from symgraph.ops.host import Assert, SearchSorted
 from symgraph.ops.random import Key, Threefry
 from symgraph.ops.views import Broadcast, Iota, positions, sizes_of
 from symgraph.tensor import reductions
-from symgraph.tensor.elementwise import add, as_float, cast, eq
+from symgraph.tensor.creation import zeros
+from symgraph.tensor.cumulative import cumsum
+from symgraph.tensor.elementwise import add, as_float, cast
+from symgraph.tensor.indexing import inc_subtensor
 from symgraph.tensor.ordering import argsort
-from symgraph.tensor.shaping import as_sizes
+from symgraph.tensor.shaping import as_sizes, specify_shape
 
 __all__ = ["RandomStreams"]
 
@@ -50,7 +53,7 @@ class RandomStreams:
 
     def _bits(self, sizes: list[Variable]) -> Variable:
         key = shared(self._first_key(len(self.state_updates)), f"key {len(self.state_updates)}")
-        key.default_update = key + constant(_KEY_STEP, dtype="uint64")
+        key.default_update = Key()(key + constant(_KEY_STEP, dtype="uint64"))
         self.state_updates.append((key, key.default_update))
         counter: Variable = constant(0, dtype="int64")
         for axis, size in enumerate(sizes):
@@ -85,7 +88,8 @@ class RandomStreams:
         """The successes in `n` trials. It takes time in proportion to the largest `n`."""
         trials, chance = as_variable(n), as_float(p)
         sizes = _sizes(size, ndim, trials, chance)
-        chance = Broadcast()(chance, *sizes)
+        check = Assert("p must be from 0 to 1, and n not negative", "ValueError")
+        chance = Broadcast()(check(chance, (chance >= 0) & (chance <= 1), trials >= 0), *sizes)
         working = "float32" if chance.dtype == "float32" else "float64"
         if trials.operand.value == 1:
             return cast(self._unit(sizes, working) < chance, dtype)
@@ -98,15 +102,16 @@ class RandomStreams:
     def categorical(
         self, p: Any, size: Any = None, ndim: int | None = None, dtype: Any = "int64"
     ) -> Variable:
-        """A position along the last axis of `p`, with chances in proportion to it (Gumbel-max)."""
-        weights = as_float(p)
-        if weights.ndim == 0:
-            raise rejection("the chances {0} need an axis", weights)
-        sizes = [*(sizes_of(weights)[:-1] if size is None else as_sizes(size, ndim)), sizes_of(weights)[-1]]
-        weights = Broadcast()(Assert("a chance is negative or NaN")(weights, weights >= 0), *sizes)
-        return cast(
-            reductions.argmax(weights / -scalar.Log(self._unit(sizes, weights.dtype)), axis=-1), dtype
-        )
+        """A position along the last axis of `p`, with chances in proportion to it."""
+        weights = _chances(p)
+        sizes = list(sizes_of(weights)[:-1]) if size is None else as_sizes(size, ndim)
+        if weights.ndim == 1:
+            edges = cumsum(weights, dtype="float64")
+            return cast(SearchSorted()(edges, self._unit(sizes, "float64") * edges[-1]), dtype)
+        # The first of several exponential clocks to ring, which needs no running sum and so fuses.
+        sizes.append(sizes_of(weights)[-1])
+        rates = Broadcast()(weights, *sizes) / -scalar.Log(self._unit(sizes, weights.dtype))
+        return cast(reductions.argmax(rates, axis=-1), dtype)
 
     def multinomial(
         self,
@@ -119,8 +124,9 @@ class RandomStreams:
         """How often each position along the last axis of `pvals` comes up in `n` draws."""
         weights = as_float(pvals)
         sizes = list(sizes_of(weights)[:-1]) if size is None else as_sizes(size, ndim)
-        picks = self.categorical(weights[..., None, :], [*sizes, n])
-        return cast(reductions.sum(eq(picks[..., None], Iota()(sizes_of(weights)[-1])), axis=-2), dtype)
+        picks = self.categorical(weights if weights.ndim == 1 else weights[..., None, :], [*sizes, n])
+        rows = [positions(length, axis, picks.ndim) for axis, length in enumerate(sizes)]
+        return inc_subtensor(zeros([*sizes, sizes_of(weights)[-1]], dtype)[*rows, picks], 1)
 
     def integers(
         self, low: Any, high: Any = None, size: Any = None, ndim: int | None = None, dtype: Any = "int64"
@@ -131,7 +137,7 @@ class RandomStreams:
             raise rejection("the bounds {0} and {1} must be integers", low, high, kind=TypeError)
         sizes = _sizes(size, ndim, low, high)
         start, stop = (Broadcast()(Cast("uint64")(x), *sizes) for x in (low, high))
-        span = Assert("low must be below high")(stop - start, low < high)
+        span = Assert("low must be below high", "ValueError")(stop - start, low < high)
         return cast(start + self._bits(sizes) % span, dtype)
 
     def random_integers(
@@ -152,12 +158,23 @@ class RandomStreams:
         """Items of `a`, or for an integer `a`, numbers below it."""
         items, sizes = as_variable(a), _sizes(size, ndim)
         count = as_size(items) if items.ndim == 0 else sizes_of(items)[0]
+        p = None if p is None else specify_shape(_chances(p), [count])
         if replace:
             picks = self.integers(count, size=sizes) if p is None else self.categorical(p, sizes)
         else:
             waits = -scalar.Log(self._unit([count], "float64")) / (1 if p is None else p)
-            picks = argsort(waits)[: math.prod(sizes)].reshape(sizes)
+            enough = reductions.sum(waits < math.inf) >= math.prod(sizes)
+            check = Assert("there are too few items to choose without replacement", "ValueError")
+            picks = check(argsort(waits), enough)[Iota()(as_size(math.prod(sizes)))].reshape(sizes)
         return picks if items.ndim == 0 else items[picks]
+
+
+def _chances(p: Any) -> Variable:
+    weights = as_float(p)
+    if weights.ndim == 0:
+        raise rejection("the chances {0} need an axis", weights)
+    check = Assert("chances must not be negative or NaN, nor all zero", "ValueError")
+    return check(weights, weights >= 0, reductions.sum(weights, axis=-1) > 0)
 
 
 def _sizes(size: Any, ndim: int | None, *parameters: Variable) -> list[Variable]:

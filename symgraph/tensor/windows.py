@@ -1,57 +1,79 @@
-"""Slices that slide along a tensor from one step of `scan` to the next."""
+"""Slices that slide along a tensor from one step of `scan` to the next.
+
+`x[i : i + k]` has a fixed shape even where i varies by step, if it is read as `x[i + arange(k)]`.
+"""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 
+from symgraph.graph.origin import inheriting
 from symgraph.graph.traversal import toposort
-from symgraph.graph.variable import Constant, Variable, constant
+from symgraph.graph.variable import INTEGERS, Constant, Variable, constant
 from symgraph.ops import scalar
-from symgraph.ops.base import Cast
-from symgraph.ops.indexing import Gather, Slice
+from symgraph.ops.base import Cast, as_size
+from symgraph.ops.host import Assert
+from symgraph.ops.indexing import Gather, Pad, Scatter, Strided
 from symgraph.ops.loops import dependents
-from symgraph.ops.views import Iota, Shape
+from symgraph.ops.views import Broadcast, Iota, Shape, sizes_of
+
+Polynomial = Counter[tuple[Variable, ...]]
+
+_MAX_DEPTH = 4
+_MUST_FIT = Assert("inside scan, a slice that moves must lie wholly within its axis", "IndexError")
 
 
 def with_windows_as_gathers(results: Sequence[Variable], sources: Sequence[Variable]) -> list[Variable]:
-    """x[i : i + k] has a fixed shape even where i varies by step, if read as x[i + arange(k)]."""
     order = toposort(results)
     varying, copies = dependents(order, sources), dict[Variable, Variable]()
     for node in (node for node in order if node.op and node in varying):
-        new = node.with_inputs([copies.get(x, x) for x in node.inputs])
-        if isinstance(node.op, Slice) and not (node.op.open_start or node.op.open_stop):
-            _, start, stop, stride = node.inputs
-            width = _polynomial(stop)
-            width.subtract(_polynomial(start))
-            terms = {factors: count for factors, count in width.items() if count}
-            moves = any(_varies(x, varying) for factors in _polynomial(start) for x in factors)
-            if moves and stride.operand.value == 1 and not any(_varies(x, varying) for f in terms for x in f):
-                size = sum((_term(count, factors) for factors, count in terms.items()), constant(0))
-                new = Gather(node.op.axis)(new.inputs[0], new.inputs[1] + Iota()(size.astype("int64")))
-        copies[node] = new
+        copies[node] = node.with_inputs([copies.get(x, x) for x in node.inputs])
+        with inheriting(node.origin):
+            if isinstance(node.op, Strided) and (width := _fixed_width(node.op, node, varying)) is not None:
+                copies[node] = _by_index(node.op, copies[node], width)
     return [copies.get(x, x) for x in results]
 
 
-def _varies(x: Variable, varying: set[Variable]) -> bool:
-    return x in varying and not isinstance(x.op, Shape)
+def _fixed_width(op: Strided, node: Variable, varying: set[Variable]) -> Variable | None:
+    """stop - start, if the slice moves but that does not."""
+
+    def varies(polynomial: Polynomial) -> bool:
+        factors = (x for term, count in polynomial.items() if count for x in term)
+        return any(x in varying and not isinstance(x.op, Shape) for x in factors)
+
+    start, stop, stride = node.inputs[-3:]
+    width = _polynomial(stop)
+    width.subtract(_polynomial(start))
+    is_forward = isinstance(stride, Constant) and stride.data > 0
+    if op.open_start or op.open_stop or not is_forward or varies(width) or not varies(_polynomial(start)):
+        return None
+    return as_size(sum(math.prod(term, start=count) for term, count in width.items() if count))
 
 
-def _term(count: int, factors: tuple[Variable, ...]) -> Variable:
-    return math.prod(factors, start=constant(count))
+def _by_index(op: Strided, node: Variable, width: Variable) -> Variable:
+    x, *_, start, stop, stride = node.inputs
+    sizes = list(sizes_of(x))
+    length = node.inputs[1] if isinstance(op, Pad) else sizes[op.axis]
+    fits = ((start >= 0) & (stop <= length)) | ((start >= -length) & (stop < 0))
+    index = _MUST_FIT(start, fits) + Iota()(scalar.Maximum(width + stride - 1, 0) // stride) * stride
+    if not isinstance(op, Pad):
+        return Gather(op.axis)(x, index)
+    sizes[op.axis] = length
+    return Scatter(op.axis)(Broadcast()(constant(0, dtype=x.dtype), *sizes), x, index)
 
 
-def _polynomial(x: Variable, depth: int = 0) -> Counter[tuple[Variable, ...]]:
+def _polynomial(x: Variable, depth: int = 0) -> Polynomial:
     """An integer scalar as a sum of products of other ones."""
     if isinstance(x, Constant):
         return Counter({(): int(x.data)})
-    is_cast = isinstance(x.op, Cast) and x.inputs[0].dtype.startswith(("int", "uint"))
-    if depth > 4 or not (is_cast or x.op in (scalar.Add, scalar.Sub, scalar.Mul)):
+    is_cast = isinstance(x.op, Cast) and x.inputs[0].dtype in INTEGERS
+    if depth > _MAX_DEPTH or not (is_cast or x.op in (scalar.Add, scalar.Sub, scalar.Mul, scalar.Neg)):
         return Counter({(x,): 1})
     left, *others = (_polynomial(y, depth + 1) for y in x.inputs)
-    if x.op is scalar.Mul:
-        product: Counter[tuple[Variable, ...]] = Counter()
-        for (a, c), (b, d) in itertools.product(left.items(), others[0].items()):
+    if x.op in (scalar.Mul, scalar.Neg):
+        product: Polynomial = Counter()
+        for (a, c), (b, d) in itertools.product(left.items(), others[0].items() if others else [((), -1)]):
             product[tuple(sorted(a + b, key=lambda factor: factor.serial))] += c * d
         return product
     for right in others:

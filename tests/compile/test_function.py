@@ -255,3 +255,11 @@ def test_a_failing_assert_or_host_call_changes_nothing(mode):
     with pytest.raises(AttributeError):
         sg.function([x], sg.Print(attrs=["colour"])(x), updates={count: count + 1})(np.ones(2_000_000))
     assert count.get_value() == 1
+
+
+def test_an_input_with_an_update(mode):
+    x, total, scale, factor = *T.dscalars(3), sg.shared(2.0)
+    f = sg.function([x, sg.In(total, value=0.0, update=total + x), sg.In(scale, value=factor)], scale * total)
+    assert [f(1), f(2), f(0, 10.0)] == [0, 2, 20]
+    factor.set_value(3)
+    assert f(0) == 30

@@ -170,6 +170,7 @@ for order in (1, 2, 3, np.inf):
 for subscripts, *shapes in [
     ("ij,jk,kl->il", (n, 9), (9, 12), (12, 3)),
     ("bij,bjk->kbi", (n, 5, 6), (n, 6, 7)),
+    ("ij,ij->i", (n, 3), (n, 1)),
     ("iij->j", (3, 3, n)),
     ("...j,kj", (n, 2, 6), (4, 6)),
     ("i,j,ij->", (n,), (4,), (n, 4)),

@@ -109,9 +109,31 @@ def test_the_gradient_reaches_the_parameters(streams, mode):
 
 
 def test_bad_parameters(streams, mode):
-    with pytest.raises(AssertionError, match="low must be below high"):
+    with pytest.raises(ValueError, match="low must be below high"):
         streams.integers(3, 3, (2,)).eval()
-    with pytest.raises(AssertionError, match="negative"):
+    with pytest.raises(ValueError, match="negative"):
         streams.categorical([0.5, -1]).eval()
+    impossible = [
+        lambda: streams.choice((5,), 3, p=CHANCES),
+        lambda: streams.choice((4,), 4, replace=False, p=CHANCES),
+        lambda: streams.binomial(p=1.5),
+        lambda: streams.multinomial(pvals=np.zeros((2, 3))),
+    ]
+    for draw in impossible:
+        with pytest.raises(ValueError, match="built at test_random"):
+            draw().eval()
     with pytest.raises(ValueError, match="cannot broadcast"):
         streams.normal((2,), avg=np.ones(3))
+
+
+def test_a_gradient_inside_a_step_sees_the_draws_of_an_outer_loop(streams, mode):
+    x = T.dvector()
+    scaled, _ = sg.scan(lambda item: item * streams.normal(), x)
+    rows, updates = sg.scan(lambda i: T.grad(scaled[i], x), T.arange(3))
+    values, jacobian = sg.function([x], [scaled, rows], updates=updates)(np.ones(3))
+    assert np.array_equal(np.diag(values), jacobian)
+
+
+def test_nested_loops_never_repeat_a_draw(streams, mode):
+    f = sg.function([], sg.scan(lambda: sg.scan(streams.uniform, n_steps=2)[0], n_steps=3)[0])
+    assert len(np.unique([f(), f()])) == 12

@@ -273,3 +273,42 @@ def test_ifelse_of_lists_and_as_an_update(mode):
     for value in (0, 1, 0):
         f(value)
     assert_allclose([a.get_value(), b.get_value()], [[0] * 100_000, [np.e] * 100_000])
+
+
+def test_the_invariant_part_of_a_branch_not_taken(mode):
+    def slopes(x, s, k):
+        steps = [
+            lambda a: T.switch(a > 0, a * T.log(s), a),
+            lambda a: sg.ifelse(a > 0, a * T.log(s) * x[k], a),
+        ]
+        return [g for step in steps for g in T.grad(sg.scan(step, x)[0].sum(), [s, x])]
+
+    assert [r.sum() for r in run(slopes, [-1.0, -2.0], 0.0, 99)] == [0, 2, 0, 2]
+
+
+def test_a_size_in_a_branch_not_taken_is_not_computed(mode):
+    s = T.dscalar()
+    halves, _ = sg.scan(lambda h: (sg.Assert()(h, h > 0) / 2, sg.until(h < 1)), None, s, n_steps=10**12)
+    f = sg.function([s], sg.ifelse(s > 0, halves[-1], s))
+    assert [f(-3), f(3)] == [-3, 0.375]
+
+
+def test_windows(mode):
+    def each(step):
+        return run(lambda x: sg.scan(lambda i: step(x, i), T.arange(1, 3))[0], [1.0, 2, 3, 4, 5, 6]).tolist()
+
+    assert each(lambda x, i: x[i : i + 4 : 2]) == [[2, 4], [3, 5]]
+    assert each(lambda x, i: x[-i - 2 : -i]) == [[4, 5], [3, 4]]
+    assert each(lambda x, i: T.grad((x[i : i + 2] ** 2).sum(), x)[:4]) == [[0, 4, 6, 0], [0, 0, 6, 8]]
+    assert each(lambda x, i: T.set_subtensor(x[x > i], 0)[:3]) == [[1, 0, 0], [1, 2, 0]]
+    for outside in (lambda x, i: x[i - 2 : i], lambda x, i: x[3 * i : 3 * i + 2]):
+        with pytest.raises(IndexError, match="wholly within"):
+            each(outside)
+
+
+def test_a_python_float_as_the_state_widens_nothing(mode):
+    def totals(x):
+        return [sg.scan(lambda a, h: h + a, x, 0.0)[0], sg.foldl(lambda a, h: h + a, x, 0.5)[0]]
+
+    assert_same(run(totals, np.float32([1, 2])), [np.float32([1, 3]), np.float32(3.5)])
+    assert_same(run(totals, np.float32([])), [np.float32([]), np.float32(0.5)])

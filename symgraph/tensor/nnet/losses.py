@@ -35,6 +35,6 @@ def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
         )
     sizes = sizes_of(p)[:-1]
     labels = SpecifyShape(tuple(range(t.ndim)))(cast(t, "int64"), *sizes)
-    labels = Assert("a label is negative")(labels, labels >= 0)
+    labels = Assert("a label is negative", "IndexError")(labels, labels >= 0)
     rows = [Iota()(size) if t.ndim == 1 else positions(size, axis, t.ndim) for axis, size in enumerate(sizes)]
     return -Log(p[*rows, labels])
