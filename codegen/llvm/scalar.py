@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from codegen.ir.expr import ITEMSIZE
+from codegen.ir.stages import identity
 from codegen.llvm.builder import Builder, Value, constant, type_of
 
 Row = Callable[..., Value]
@@ -98,8 +99,11 @@ def cast(b: Builder, x: Value, dtype: str) -> Value:
             ("fpext" if grows else "fptrunc") if x.is_float else "us"[x.is_signed] + "itofp", x, dtype
         )
     if x.is_float:
-        name = f"llvm.fpto{'us'[result.is_signed]}i.sat.{result.suffix}.{x.suffix}"
-        return b.call(name, dtype, x, lanes=x.lanes)
+        # Saturate by hand: LLVM's own intrinsic for it works a lane at a time.
+        low, high = (int(identity(combine, dtype).source) for combine in ("maximum", "minimum"))
+        inside = b.convert(f"fpto{'us'[result.is_signed]}i", x, dtype)
+        value = b.select(b.compare(x, "ole", low), low, b.select(b.compare(x, "oge", high), high, inside))
+        return b.select(b.compare(x, "uno", x), 0, value)
     if type_of(dtype) == type_of(x.dtype):
         return x._replace(dtype=dtype)
     return b.convert("zs"[x.is_signed] + "ext" if grows else "trunc", x, dtype)

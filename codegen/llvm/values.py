@@ -7,11 +7,26 @@ from typing import Any
 
 from codegen.ir.expr import COMPARISONS, ITEMSIZE, Expr, postorder
 from codegen.ir.loops import Buffer, Register
-from codegen.ir.sizes import Atom, Call, Index, Lookup, Poly, Size, Symbol, atoms, from_terms, stride
+from codegen.ir.sizes import (
+    Atom,
+    Call,
+    Index,
+    Lookup,
+    Poly,
+    Size,
+    Symbol,
+    atoms,
+    estimate,
+    from_terms,
+    stride,
+)
 from codegen.llvm.builder import Builder, Value, constant, sequence
 from codegen.llvm.frame import Frame
 from codegen.llvm.maths import EXPANSIONS
 from codegen.llvm.scalar import INSTRUCTIONS, across_lanes, cast
+
+_STREAMED_BYTES = 2 << 20  # too large for the second-level cache
+_PREFETCH_DISTANCE = 4096
 
 
 @dataclass
@@ -171,10 +186,18 @@ class ValueEmitter:
             value = b.shuffle(pairs, pairs, range(0, 2 * self.lanes, 2))
         else:
             pointer = self._addresses(buffer, offset, step)
+            if step == 1 and not when and estimate(buffer.size) * ITEMSIZE[dtype] >= _STREAMED_BYTES:
+                self._prefetch(pointer, ITEMSIZE[dtype] * self.lanes)
             if mask and step == 1:  # even with no lane to load, an unmapped address costs hundreds of cycles
                 pointer = b.select(b.any(mask), pointer, self.frame_pointer)
             value = b.load(pointer, dtype, self.lanes, mask or self.mask)
         return cast(b, value, "bool") if buffer.dtype == "bool" else value
+
+    def _prefetch(self, pointer: Value, length: int) -> None:
+        """A long body fills the processor's window, which then cannot run far enough ahead by itself."""
+        for line in range(0, length, 64):
+            ahead = self.b.element(pointer, _PREFETCH_DISTANCE + line, "int8")
+            self.b.call("llvm.prefetch.p0", "void", ahead, *(constant(flag, "int32") for flag in (0, 3, 1)))
 
     def write(self, buffer: Buffer, offset: Size, value: Value) -> None:
         step = self._step(offset)

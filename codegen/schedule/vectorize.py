@@ -73,10 +73,12 @@ def arrange(
     floats = [ITEMSIZE[x.dtype] for x in exprs if x.free and x.is_float]
     lanes = target.vector_bytes // max(floats or [4, *data])
 
+    def is_reduced(loop: Range) -> bool:
+        return all(sink.combine and loop.counter not in free_in(sink.offset) for sink in sinks)
+
     def stays(loop: Range) -> bool:
         """Whether it can be the vector axis where it is: every sink reduces the loops inside it."""
-        inside = loops[loops.index(loop) + 1 :]
-        return all(s.combine and x.counter not in free_in(s.offset) for x in inside for s in sinks)
+        return all(map(is_reduced, loops[loops.index(loop) + 1 :]))
 
     candidates = [loop for loop in reversed(loops) if not keep_order or stays(loop)]
     vector = min([None, *candidates], key=lambda loop: _cost(loops, loop, lanes, exprs, sinks))
@@ -85,6 +87,9 @@ def arrange(
     if not stays(vector):
         loops = [*(loop for loop in loops if loop is not vector), vector]
     trips = estimate(vector.trips)
+    # An axis that fits one vector moves outside the loops that sum over it, and so sums in a register.
+    while trips <= lanes and (depth := loops.index(vector)) and is_reduced(loops[depth - 1]):
+        loops[depth - 1 : depth + 1] = vector, loops[depth - 1]
     if trips >= 16 * lanes and len(sinks) <= 8 and sum(map(price, exprs)) <= 5 * target.registers:
         lanes *= 2  # two independent chains keep the processor busy
     while lanes >= 2 * trips and lanes > 2:

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
-from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
+from symgraph.graph.sizes import RuleError
 from symgraph.graph.variable import Array, Op, Variable
 from symgraph.ops.base import as_variable
 from symgraph.ops.views import Identity
@@ -17,31 +15,6 @@ _ERRORS = {kind.__name__: kind for kind in (AssertionError, ValueError, IndexErr
 @dataclass(frozen=True)
 class HostOp(Op):
     """Its NumPy reference is its implementation in every mode."""
-
-
-@dataclass(frozen=True)
-class ArgSort(HostOp):
-    """Along the last axis. It is stable, and NaN comes last."""
-
-    def dtype(self, *inputs: Variable) -> str:
-        return "int64"
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
-
-    def evaluate(self, *values: Array) -> Any:
-        return np.argsort(values[0], kind="stable")
-
-
-@dataclass(frozen=True)
-class SearchSorted(ArgSort):
-    """SearchSorted(edges, values): how many of the sorted edges are below each value."""
-
-    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
-        return inputs[1].shape
-
-    def evaluate(self, *values: Array) -> Any:
-        return np.searchsorted(values[0], values[1])
 
 
 @dataclass(frozen=True)

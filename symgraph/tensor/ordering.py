@@ -4,7 +4,7 @@ from typing import Any
 
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import as_size, as_variable, normal_axis
-from symgraph.ops.host import ArgSort
+from symgraph.ops.sorting import ArgSort, Sort
 from symgraph.ops.views import Iota, positions, sizes_of
 from symgraph.tensor.elementwise import cast, eq
 from symgraph.tensor.shaping import flatten, moveaxis
@@ -22,7 +22,7 @@ def argsort(a: Any, axis: int | None = -1) -> Variable:
 
 def sort(a: Any, axis: int | None = -1) -> Variable:
     x, axis = (flatten(a), 0) if axis is None else (as_variable(a), axis)
-    return take_along_axis(x, argsort(x, axis), axis)
+    return moveaxis(Sort()(moveaxis(x, axis, -1)), -1, axis)
 
 
 def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Variable:

@@ -9,8 +9,9 @@ from symgraph.graph.shared import SharedVariable, shared
 from symgraph.graph.variable import FLOATS, Variable, constant, dtype_name, rejection
 from symgraph.ops import scalar
 from symgraph.ops.base import Cast, as_size, as_variable, convert, promoted
-from symgraph.ops.host import Assert, SearchSorted
+from symgraph.ops.host import Assert
 from symgraph.ops.random import Key, Threefry
+from symgraph.ops.sorting import SearchSorted
 from symgraph.ops.views import Broadcast, Iota, positions, sizes_of
 from symgraph.tensor import reductions
 from symgraph.tensor.creation import zeros

@@ -58,6 +58,8 @@ def test_every_cast(mode):
     values = np.array([0, 1, 2, 100])
     results = run(lambda *xs: [x.astype(d) for x in xs for d in DTYPES], *(values.astype(d) for d in DTYPES))
     assert_same(results, [values.astype(a).astype(b) for a in DTYPES for b in DTYPES])
+    wide = run(lambda x: [x.astype("int64"), x.astype("uint32")], np.float32([2**63, -(2**63), -0.5, 2**32]))
+    assert [r.tolist() for r in wide] == [[2**63 - 1, -(2**63), 0, 2**32], [2**32 - 1, 0, 0, 2**32 - 1]]
     edges = run(lambda x: x.astype("int8"), [-2.9, 2.9, 1e9, -np.inf, np.nan])
     assert edges.tolist() == [-2, 2, 127, -128, 0]
 

@@ -1,8 +1,8 @@
 """Elementwise ops and views as index stages."""
 
 from codegen.ir.expr import Expr, const, make, select, value_of
-from codegen.ir.sizes import Size, flatten, indices
-from codegen.ir.stages import Stage, elementwise, loops_of
+from codegen.ir.sizes import Size, flatten, indices, stride
+from codegen.ir.stages import Stage, elementwise, loops_of, through_views
 from symgraph.compile.lowering import At, Lowering, lowers
 from symgraph.graph.variable import Constant, Op, Variable
 from symgraph.ops import scalar, views
@@ -76,7 +76,13 @@ def _reshape(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
         flat, position = flat // size, flat % size
         middle.insert(0, position)
     middle = [flat, *middle][: len(source) - back - front]
-    return lowering.load(x, [*at[:front], *middle, *at[len(at) - back :]])
+    load = lowering.load(x, [*at[:front], *middle, *at[len(at) - back :]])
+    element = through_views(load)
+    offset = flatten(element.at, element.source.shape) if element.op == "load" else 0
+    if all(stride(offset, loop) is not None for loop in load.free):
+        return load
+    # Merging the axes of a transpose or a broadcast would divide at every element, so copy it first.
+    return lowering.in_c_order(lowering.stages[x]).load(load.at)
 
 
 @lowers(views.Vector)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from codegen.ir.expr import Expr, select, value_of
-from codegen.ir.sizes import flatten, indices, stride, volume
-from codegen.ir.stages import Stage, loops_of, through_views
+from codegen.ir.sizes import flatten, indices, volume
+from codegen.ir.stages import Stage, loops_of
 from symgraph.compile.lowering import At, Lowering, lowers
 from symgraph.graph.variable import Op, Variable
 from symgraph.ops import reductions
@@ -58,13 +58,4 @@ def _dot(lowering: Lowering, op: Op, node: Variable, _: At) -> Stage:
     at, batch = indices(space), max(x.ndim - 2, 0)
     left = lowering.broadcast_load(x, at[: axis + 1], space[: axis + 1])
     right = lowering.broadcast_load(y, at[:batch] + at[axis:], space[:batch] + space[axis:])
-    return reduction(_strided(lowering, left) * _strided(lowering, right), at, space, [axis], "add")
-
-
-def _strided(lowering: Lowering, load: Expr) -> Expr:
-    """The register tile needs constant strides, which a reshape of a transpose does not have."""
-    element = through_views(load)
-    offset = flatten(element.at, element.source.shape) if element.op == "load" else 0
-    if all(stride(offset, loop) is not None for loop in load.free):
-        return load
-    return lowering.in_c_order(load.source).load(load.at)
+    return reduction(left * right, at, space, [axis], "add")

@@ -1,0 +1,50 @@
+"""Sorting and searching, which NumPy does for the native program."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dims, Operand, Sizes
+from symgraph.graph.variable import Array, Variable
+from symgraph.ops.host import HostOp
+from symgraph.ops.indexing import Scatter
+from symgraph.ops.views import filled_like, positions, sizes_of
+
+
+@dataclass(frozen=True)
+class ArgSort(HostOp):
+    """Along the last axis. It is stable, and NaN comes last."""
+
+    def dtype(self, *inputs: Variable) -> str:
+        return "int64"
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.argsort(values[0], kind="stable")
+
+
+@dataclass(frozen=True)
+class Sort(HostOp):
+    """Along the last axis."""
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.sort(values[0])
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        (x,) = node.inputs
+        rows = [positions(size, axis, x.ndim) for axis, size in enumerate(sizes_of(x)[:-1])]
+        return Scatter(0)(filled_like(0, x), g, *rows, ArgSort()(x))
+
+
+@dataclass(frozen=True)
+class SearchSorted(ArgSort):
+    """SearchSorted(edges, values): how many of the sorted edges are below each value."""
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return inputs[1].shape
+
+    def evaluate(self, *values: Array) -> Any:
+        return np.searchsorted(values[0], values[1])
