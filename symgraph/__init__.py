@@ -1,5 +1,9 @@
 """A symbolic autodiff compiler in the Theano style."""
 
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
 from symgraph import gradient, tensor
 from symgraph.autodiff.checking import GradientError, verify_grad
 from symgraph.autodiff.derived import Lop, Rop
@@ -48,3 +52,10 @@ __all__ = [
 ]
 
 serialize.register_with_pickle()
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`symgraph.nn` and the other packages above the tensor language are imported on first use."""
+    if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
