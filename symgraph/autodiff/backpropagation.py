@@ -11,6 +11,7 @@ from symgraph.graph.variable import FLOATS, Variable
 from symgraph.ops.base import convert
 from symgraph.ops.control import IfElse, Path, Scan, common_path, only_within
 from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.host import JointOp
 from symgraph.ops.scalar import MASKING, Masked
 from symgraph.ops.views import filled_like
 from symgraph.rewrites.engine import Phase, apply_rules
@@ -49,6 +50,9 @@ def backpropagate(
                 parts = [(node.inputs[k], (*path, (node.inputs[0], k == 1)), g) for k in (1, 2)]
             elif isinstance(node.op, Scan):
                 parts = [(x, path, part) for x, part in scan_gradient(given, wanted, masks, backpropagate)]
+            elif isinstance(node.op, JointOp):
+                found = node.op.joint_grad(_by_index(given), *node.inputs)
+                parts = [(x, path, part) for x, part in zip(node.inputs, found, strict=True)]
             else:
                 factor: Any = Masked(g) if node in masked and isinstance(node.op, Elemwise) else g
                 parts = [
@@ -59,6 +63,15 @@ def backpropagate(
                     cotangents.add(x, branches, convert(part, x.dtype))
                     masked.update([x] * masks)
     return {x: cotangents.total(x, ()) for x in targets if x in cotangents.parts}
+
+
+def _by_index(given: Mapping[Variable, Variable]) -> dict[int, Variable]:
+    """An op that was applied twice has two nodes for one result."""
+    totals: dict[int, Variable] = {}
+    for node, g in given.items():
+        assert isinstance(node.op, JointOp)
+        totals[node.op.index] = totals[node.op.index] + g if node.op.index in totals else g
+    return totals
 
 
 def _has_branches(node: Variable) -> bool:

@@ -57,8 +57,11 @@ class Lowering:
         self.helpers: dict[Any, Stage] = {}
         self.when: Stage | None = None  # the condition of the node that is being lowered
         self.conditions: dict[Path, Stage | None] = {(): None}
-        members = _by_family([node for node in operands if type(node.op) in FAMILIES])
-        self.families = {key: FAMILIES[type(nodes[0].op)](self, nodes) for key, nodes in members.items()}  # type: ignore[index]
+        self.families = {
+            key: family(self, nodes)
+            for kind, family in FAMILIES.items()
+            for key, nodes in _by_family([node for node in operands if isinstance(node.op, kind)]).items()
+        }
 
     def value_inputs(self, node: Variable) -> Sequence[Variable]:
         """The inputs whose elements `node` reads. The others give only sizes."""

@@ -1,6 +1,7 @@
 """Ops that the native program hands to Python, and ops that only watch a value."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
@@ -15,6 +16,37 @@ _ERRORS = {kind.__name__: kind for kind in (AssertionError, ValueError, IndexErr
 @dataclass(frozen=True)
 class HostOp(Op):
     """Its NumPy reference is its implementation in every mode."""
+
+    def evaluate_into(self, result: Array, *values: Array) -> None:
+        """What native code calls. An op that can work in `result` itself spares a copy."""
+        result[...] = self.evaluate(*values)
+
+
+@dataclass(frozen=True)
+class JointOp(HostOp):
+    """Result number `index` of a computation with several. Its siblings share one call and one gradient."""
+
+    index: int = field(default=0, kw_only=True)
+
+    def compute(self, *values: Array) -> Sequence[Any]:
+        raise NotImplementedError(self.name)
+
+    def joint_grad(self, gs: Mapping[int, Variable], *inputs: Variable) -> Sequence[Variable | None]:
+        """Each input's cotangent, given those of the results that have one, by index."""
+        raise NotImplementedError(f"{self.name} has no gradient")
+
+    def results(self, count: int, *inputs: Variable) -> list[Variable]:
+        return [replace(self, index=index).apply(inputs) for index in range(count)]
+
+    def family(self, node: Variable) -> Any:
+        return replace(self, index=0), node.inputs
+
+    def evaluate(self, *values: Array) -> Any:
+        return self.compute(*values)[self.index]
+
+    def evaluate_siblings(self, siblings: Sequence[Any], *values: Array) -> list[Any]:
+        results = self.compute(*values)
+        return [results[op.index] for op in siblings]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,5 @@
 """The lowering rules, a family a file. Importing them registers them."""
 
-from symgraph.compile.rules import control, convolution, elementwise, indexing, reductions
+from symgraph.compile.rules import control, convolution, elementwise, host, indexing, reductions
 
-__all__ = ["control", "convolution", "elementwise", "indexing", "reductions"]
+__all__ = ["control", "convolution", "elementwise", "host", "indexing", "reductions"]

@@ -1,14 +1,10 @@
-"""Loops, lazy choices and host calls as index stages."""
+"""Loops and lazy choices as index stages."""
 
 from collections.abc import Sequence
-from functools import partial
-
-import numpy as np
 
 from codegen.ir.expr import Expr, select, value_of
 from codegen.ir.sizes import Size, Symbol, indices
 from codegen.ir.stages import (
-    HostCall,
     Program,
     Repeat,
     Stage,
@@ -22,9 +18,8 @@ from codegen.ir.stages import (
 from symgraph.compile.lowering import FAMILIES, At, Lowering, lowers
 from symgraph.graph.sizes import UNKNOWN
 from symgraph.graph.traversal import toposort
-from symgraph.graph.variable import Array, Op, Variable
+from symgraph.graph.variable import Op, Variable
 from symgraph.ops.control import IfElse, Scan
-from symgraph.ops.host import HostOp
 from symgraph.ops.inference import infer
 from symgraph.rewrites import optimize
 
@@ -34,18 +29,6 @@ def _if_else(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
     """The branches are conditional, so this picks between one that ran and one that holds anything."""
     condition, x, y = node.inputs
     return select(lowering.load(condition, ()), lowering.load(x, at), lowering.load(y, at))
-
-
-@lowers(HostOp)
-def _host_call(lowering: Lowering, op: Op, node: Variable, at: At) -> Stage:
-    result = Stage("", node.dtype, lowering.shape(node))
-    result.region = HostCall(partial(_evaluate_into, op), [lowering.stages[x] for x in node.inputs], [result])
-    return result
-
-
-def _evaluate_into(op: Op, *arrays: Array) -> None:
-    with np.errstate(all="ignore"):
-        arrays[-1][...] = op.evaluate(*arrays[:-1])
 
 
 class _Loop:
