@@ -1,72 +1,94 @@
-"""From a program of stages to a Python callable."""
+"""From a program of stages to a Python callable, through the cache."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from codegen import target as targets
-from codegen.ir import interning, loops, printer
+from codegen.ir import interning
+from codegen.ir.fingerprint import Fingerprint
 from codegen.ir.stages import Program, Signature
 from codegen.llvm import cpython
-from codegen.llvm.builder import Module
-from codegen.llvm.entry import emit_entry
+from codegen.options import Options
 from codegen.runtime import jit
+from codegen.runtime.arenas import ARENAS
+from codegen.runtime.cache import DiskCache, key_for
 from codegen.runtime.host import host_dispatcher
-from codegen.runtime.linker import link
-from codegen.schedule.plan import Schedule, schedule
+from codegen.runtime.linker import RUNTIME, Linker
+from codegen.runtime.threads import available_cores
+
+if TYPE_CHECKING:
+    from codegen.generation import Generated
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def compiling(interned: Mapping[Any, Any] | None = None) -> Iterator[None]:
     """Stages must be built and compiled inside this block."""
-    with jit.COMPILE_LOCK, interning.compilation():
+    with jit.COMPILE_LOCK, interning.compilation(interned or {}):
         yield
 
 
-@dataclass(frozen=True)
 class Executable:
-    entry: Callable[..., Any]  # see codegen.llvm.entry for what it returns
-    bound: list[Any]
-    program: Program
-    schedule: Schedule
-    source: str
-    target: targets.Target
+    def __init__(
+        self,
+        program: Program,
+        signature: Signature,
+        cells: list[list[Any]],
+        options: Options,
+        cache: DiskCache,
+    ) -> None:
+        """`cells` has an [array, is lent] pair for each of the signature's cells, then for each constant."""
+        self.program, self.signature, self.options, self.target = program, signature, options, targets.host()
+        self.interned = dict(interning.TABLE)
+        linker, fingerprint = Linker(self.target, cache), Fingerprint(program, signature)
+        key = key_for(f"{options}{fingerprint.text}", self.target)
+        if (compiled := cache.get(key)) is None:
+            cache.put(key, compiled := self._compile(linker, fingerprint))
+        code, calls, kernels = compiled
+        self.kernels: int = kernels
+        self.timed = self._generate().timed if options.profile else []
+        self.times = np.zeros((len(self.timed), 2), np.int64)
+        library = linker.link(code, ["entry"], {"kernel_times": self.times.ctypes.data})
+        dispatch = host_dispatcher([(fingerprint.functions[number], types) for number, types in calls])
+        self.bound = [None, *cells, dispatch, library, self.times]
+        # See codegen.llvm.entry for what it returns.
+        self.entry: Callable[..., Any] = cpython.builtin_function(library["entry"], self.bound)
+        ARENAS.watch(self, self.bound)
 
-    @property
-    def kernels(self) -> int:
-        return sum(isinstance(statement, loops.Kernel) for statement in loops.walk(self.schedule.loops.body))
+    def _generate(self) -> "Generated":
+        from codegen.generation import generate
+
+        return generate(self.program, self.signature, self.options, self.target)
+
+    def _compile(self, linker: Linker, fingerprint: Fingerprint) -> Any:
+        """The cache's entry: the code, each host call's function and array types, and the kernel count."""
+        linker.prepare(RUNTIME)
+        generated = self._generate()
+        module = generated.module
+        translations = [jit.Translation(piece, self.target) for piece in module.pieces(available_cores())]
+        linker.prepare(module.imports)
+        calls = [
+            (fingerprint.functions.index(x.function), [(y.dtype, len(shape)) for y, _, shape in x.arrays])
+            for x in generated.calls
+        ]
+        return ([x.result() for x in translations], module.imports), calls, generated.kernels
 
     @property
     def scratch_bytes(self) -> int:
-        return 0 if self.bound[0] is None else int(self.bound[0].nbytes)
+        arena: Any = self.bound[0]
+        return 0 if arena is None else int(arena.nbytes)
+
+    @cached_property
+    def _sections(self) -> dict[str, str]:
+        """Few callers look, so the loops and the source are made again and not kept."""
+        with compiling(self.interned):
+            return self._generate().sections()
 
     def sections(self) -> Mapping[str, str]:
-        placements = (
-            f"{stage.name} ({stage.origin}): {reason}" for stage, reason in self.schedule.reasons.items()
-        )
-        return {
-            "stages": printer.format_stages(self.program),
-            "placements": "\n".join(placements),
-            "loops": printer.format_loops(self.schedule.loops.body),
-            "source": self.source,
-        }
+        return self._sections
 
     def assembly(self) -> str:
-        return jit.assembly(self.source, self.target)
-
-
-def build(
-    program: Program, signature: Signature, cells: list[list[Any]], single_output: bool, flush_denormals: bool
-) -> Executable:
-    """`cells` has an [array, is lent] pair for each of the signature's cells, then for each constant."""
-    target = targets.host()
-    supplied = [*signature.arguments, *signature.cells, *signature.constants]
-    plan = schedule(program, supplied, target, flush_denormals)
-    module = Module(target)
-    emit_entry(module, program, signature, plan.loops, single_output)
-    library = link(module, ["entry"])
-    bound = [None, *cells, host_dispatcher(plan.loops), library]
-    return Executable(
-        cpython.builtin_function(library["entry"], bound), bound, program, plan, str(module), target
-    )
+        return jit.assembly(self._sections["source"], self.target)

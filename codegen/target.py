@@ -9,6 +9,7 @@ class Target:
     triple: str
     cpu: str
     features: str
+    parallel_work: int = 1 << 18  # elements times cost; below this, a second thread saves less than it costs
 
     @property
     def is_x86(self) -> bool:

@@ -11,6 +11,7 @@ from symgraph.autodiff.reverse import DisconnectedInputError, grad
 from symgraph.compile.cloning import clone
 from symgraph.compile.definition import MissingInputError, UnusedInputError
 from symgraph.compile.function import Function, In, function
+from symgraph.compile.resources import free_resources, memory_stats
 from symgraph.configuration import config
 from symgraph.graph import serialize
 from symgraph.graph.printing import dprint
@@ -38,11 +39,13 @@ __all__ = [
     "dprint",
     "foldl",
     "foldr",
+    "free_resources",
     "function",
     "grad",
     "gradient",
     "ifelse",
     "map",
+    "memory_stats",
     "reduce",
     "scan",
     "shared",

@@ -17,13 +17,20 @@ class Config:
     mode: str = "llvm"
     flush_denormals: bool = True
     num_threads: int | None = None  # None: every core that the process may use
+    parallel_work: int = 1 << 18  # elements times operations; smaller work stays on one thread
+    nan_guard: bool = False
+    cache_dir: str | os.PathLike[str] | None = None  # None: the platform's cache folder
+    cache_bytes: int = 256 << 20  # 0 turns the cache off
 
     def __setattr__(self, name: str, value: Any) -> None:
-        choices = {"floatX": ("float32", "float64"), "mode": MODES, "flush_denormals": (True, False)}
+        choices: dict[str, tuple[Any, ...]] = {"floatX": ("float32", "float64"), "mode": MODES}
+        choices |= dict.fromkeys(["flush_denormals", "nan_guard"], (True, False))
         if name in choices and value not in choices[name]:
             raise ValueError(f"config.{name} must be one of {choices[name]}, not {value!r}")
         if name == "num_threads" and value is not None and value not in range(1, MAX_THREADS + 1):
             raise ValueError(f"config.num_threads must be from 1 to {MAX_THREADS}, or None, not {value!r}")
+        if name in ("parallel_work", "cache_bytes") and not (isinstance(value, int) and 0 <= value < 1 << 62):
+            raise ValueError(f"config.{name} must be an int from 0 to 2**62, not {value!r}")
         object.__setattr__(self, name, value)
         if name in OBSERVERS:
             OBSERVERS[name](value)
@@ -43,7 +50,10 @@ class Config:
 
 def _from_environment() -> Config:
     settings = Config()
-    for name, parse in (("floatX", str.lower), ("mode", str.lower), ("num_threads", int)):
+    parsers: dict[str, Callable[[str], Any]] = {"floatX": str.lower, "mode": str.lower, "cache_dir": str}
+    for name, parse in (
+        parsers | dict.fromkeys(["num_threads", "parallel_work", "cache_bytes"], int)
+    ).items():
         variable = f"SYMGRAPH_{name.upper()}"
         if text := os.environ.get(variable, "").strip():
             try:

@@ -5,6 +5,14 @@ import symgraph as sg
 from codegen import target
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_disk_cache():
+    """Tests alter the scheduler, and must neither read nor fill the user's cache. Subprocesses inherit it."""
+    with pytest.MonkeyPatch.context() as patch, sg.config.change_flags(cache_bytes=0):
+        patch.setenv("SYMGRAPH_CACHE_BYTES", "0")
+        yield
+
+
 @pytest.fixture(params=["llvm", "numpy"])
 def mode(request):
     with sg.config.change_flags(mode=request.param):

@@ -1,6 +1,6 @@
 """Equal expressions are one object, so comparing and merging them is free."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,8 +8,9 @@ TABLE: dict[Any, Any] = {}
 
 
 @contextmanager
-def compilation() -> Iterator[None]:
-    """Forget the interned expressions afterwards. The caller holds the compile lock."""
+def compilation(interned: Mapping[Any, Any]) -> Iterator[None]:
+    """Start from `interned`, and forget everything afterwards. The caller holds the compile lock."""
+    TABLE.update(interned)
     try:
         yield
     finally:

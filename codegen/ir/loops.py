@@ -67,6 +67,7 @@ class Call:
 
     function: Callable[..., None]
     arrays: tuple[tuple[Buffer, Size, tuple[Size, ...]], ...]
+    origins: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,7 @@ class Kernel:
     chunks: Size = 1
     flush_denormals: bool | None = None  # None where it has no floats
     inline: bool = False  # no function of its own
+    origins: tuple[str, ...] = ()  # the user's lines, those with the most work first
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from codegen.ir.interning import TABLE
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
+MAX_ELEMENTS = 1 << 50  # far past any memory, and low enough that no byte count overflows
 LARGE = 1 << 14  # what the scheduler assumes of a size that only the call knows
 _serials = itertools.count()
 NO_INDICES: frozenset[Index] = frozenset()

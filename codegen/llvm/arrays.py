@@ -83,7 +83,6 @@ def _define_bind(module: Module) -> None:
     b = module.function(
         "bind_arrays",
         "bool",
-        True,
         frame="ptr",
         table="ptr",
         args="ptr",
@@ -125,7 +124,7 @@ def _new_array(b: Builder, rank: Value, dims: Value, type_number: Value) -> Valu
 
 def _define_allocate(module: Module) -> None:
     """A list of new arrays, whose dimensions are already in their records; null with an exception set."""
-    b = module.function("allocate_outputs", "ptr", True, table="ptr", records="ptr", count="int64")
+    b = module.function("allocate_outputs", "ptr", table="ptr", records="ptr", count="int64")
     table, records, count = b.parameters
     outputs = b.call("PyList_New", "ptr", count)
     b.return_if(b.compare(outputs, "eq", NULL), NULL)
@@ -143,7 +142,7 @@ def _define_allocate(module: Module) -> None:
 
 def _define_take_arena(module: Module) -> None:
     """The spare arena if it is free and large enough, else a new one. The caller owns the reference."""
-    b = module.function("take_arena", "ptr", True, frame="ptr", bound="ptr", needed="int64")
+    b = module.function("take_arena", "ptr", frame="ptr", bound="ptr", needed="int64")
     frame, bound, needed = b.parameters
     size = b.emit("alloca i64", "ptr")
     b.store(size, b.add(needed, 64))

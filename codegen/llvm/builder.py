@@ -16,6 +16,7 @@ import numpy as np
 from codegen.ir.expr import ITEMSIZE
 from codegen.target import Target
 
+_SMALLEST_PIECE = 8000  # characters; each module costs LLVM a few milliseconds, however small it is
 _TYPES = {name: f"i{8 * size}" for name, size in ITEMSIZE.items()}
 _TYPES |= {"bool": "i1", "float32": "float", "float64": "double", "ptr": "ptr", "void": "void"}
 
@@ -80,8 +81,8 @@ class Module:
         self.declarations: dict[str, str] = {}
         self.globals: list[str] = []
 
-    def function(self, name: str, returns: str, exported: bool = False, **parameters: str) -> Builder:
-        self.functions[name] = Builder(self, name, returns, exported, parameters)
+    def function(self, name: str, returns: str, /, **parameters: str) -> Builder:
+        self.functions[name] = Builder(self, name, returns, parameters)
         return self.functions[name]
 
     def table(self, name: str, numbers: Sequence[int]) -> Value:
@@ -104,16 +105,26 @@ class Module:
             name for name in self.declarations if name not in self.functions and not name.startswith("llvm.")
         ]
 
+    def pieces(self, most: int) -> list[str]:
+        """The source as at most that many modules of like size, which link into one library."""
+        texts = {name: str(function) for name, function in self.functions.items()}
+        count = max(1, min(most, len(texts), sum(map(len, texts.values())) // _SMALLEST_PIECE))
+        pieces: list[dict[str, str]] = [{} for _ in range(count)]
+        for name in sorted(texts, key=lambda name: -len(texts[name])):
+            min(pieces, key=lambda piece: sum(map(len, piece.values())))[name] = texts[name]
+        return [self._source(piece) for piece in pieces]
+
     def __str__(self) -> str:
+        return self._source({name: str(function) for name, function in self.functions.items()})
+
+    def _source(self, functions: dict[str, str]) -> str:
         bits = 8 * self.target.vector_bytes
         attributes = (
             f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}" }}'
         )
-        declarations = [text for name, text in self.declarations.items() if name not in self.functions]
+        declarations = [text for name, text in self.declarations.items() if name not in functions]
         triple = f'target triple = "{self.target.triple}"'
-        return "\n".join(
-            [triple, *self.globals, *map(str, self.functions.values()), *declarations, attributes]
-        )
+        return "\n".join([triple, *self.globals, *functions.values(), *declarations, attributes])
 
 
 @dataclass
@@ -126,13 +137,11 @@ class Iteration:
 class Builder:
     """One function. Python ints stand for constants of the other operand's type, or of int64."""
 
-    def __init__(
-        self, module: Module, name: str, returns: str, exported: bool, parameters: dict[str, str]
-    ) -> None:
+    def __init__(self, module: Module, name: str, returns: str, parameters: dict[str, str]) -> None:
         self.module, self.target = module, module.target
         self.parameters = [Value(f"%{parameter}", dtype) for parameter, dtype in parameters.items()]
         listed = ", ".join(map(str, self.parameters))
-        self.header = f"define {'' if exported else 'internal '}{type_of(returns)} @{name}({listed}) #0 {{"
+        self.header = f"define {type_of(returns)} @{name}({listed}) #0 {{"
         self.lines = ["start:"]
         self.pieces = [self.lines]
         self.block, self.count = "start", 0

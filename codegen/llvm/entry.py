@@ -4,28 +4,28 @@ It returns the outputs; or `()` if this variant does not fit the call; or `(chec
 """
 
 from codegen.ir.loops import Loops
-from codegen.ir.sizes import Size, Symbol, round_up
+from codegen.ir.sizes import MAX_ELEMENTS, Size, Symbol, round_up
 from codegen.ir.stages import Program, Signature
 from codegen.llvm import float_mode, frame
 from codegen.llvm.arrays import list_item, table_row
 from codegen.llvm.builder import NULL, Builder, Module, Value, constant
-from codegen.llvm.frame import Frame
+from codegen.llvm.layout import Frame
 from codegen.llvm.pool import thread_count
 from codegen.llvm.program import emit_program
 from codegen.llvm.scalar import cast
 from codegen.llvm.values import ValueEmitter
+from codegen.options import Options
 
-MAX_ELEMENTS = 1 << 50  # far past any memory, and low enough that no byte count overflows
 _WORK_WORTH_THE_GIL = 1 << 20
 
 
 def emit_entry(
-    module: Module, program: Program, signature: Signature, loops: Loops, single_output: bool
+    module: Module, program: Program, signature: Signature, loops: Loops, options: Options
 ) -> None:
     supplied = [*signature.arguments, *signature.cells, *signature.constants]
     layout = Frame(loops, [*supplied, *program.outputs])
-    emit_program(module, layout, loops.body)
-    b = module.function("entry", "ptr", True, bound="ptr", args="ptr", nargs="int64")
+    emit_program(module, layout, loops.body, options.profile)
+    b = module.function("entry", "ptr", bound="ptr", args="ptr", nargs="int64")
     bound, arguments, argument_count = b.parameters
     for symbol in signature.symbols:
         layout.word_of(symbol)
@@ -71,7 +71,7 @@ def emit_entry(
                 "PyTuple_SetItem", "int32", failure, position, b.call("PyLong_FromLongLong", "ptr", number)
             )
         b.ret(failure)
-    _return_outputs(b, outputs, bound, len(program.outputs), signature, single_output)
+    _return_outputs(b, outputs, bound, len(program.outputs), signature, options.single_output)
 
 
 def _bind_symbols(values: ValueEmitter, signature: Signature, loops: Loops) -> Value:

@@ -1,47 +1,7 @@
 """The frame: one array of 64-bit words on the entry's stack, through which a call's functions share state."""
 
-from collections.abc import Sequence
-
-from codegen.ir.loops import THREADS, Buffer, Loops
-from codegen.ir.sizes import Symbol
-from codegen.ir.stages import Stage
-
-THREAD_COUNT, CANCELLED, WORK_SINCE_POLL, THREAD_STATE, CALLERS_FLOAT_MODE, FAILED_VALUE, ARENA, HOST = range(
-    8
-)
+THREAD_COUNT, CANCELLED, WORK_SINCE_POLL, THREAD_STATE = range(4)
+CALLERS_FLOAT_MODE, FAILED_VALUE, ARENA, HOST = range(4, 8)
 ARRAYS = 8  # from here, a record for each array
 OBJECT, DATA, END, DIMS = range(4)  # the words of a record; the dimensions come last
 CANCELLED_STATUS = -1  # otherwise a program returns 0, or 1 plus the number of the check that failed
-
-
-class Frame:
-    def __init__(self, loops: Loops, arrays: Sequence[Stage]) -> None:
-        self.size = ARRAYS
-        self.records: dict[Stage, int] = {}
-        for stage in arrays:
-            self.records[stage] = self.size
-            self.size += DIMS + len(stage.shape)
-        self.symbols: dict[Symbol, int] = {THREADS: THREAD_COUNT}
-        # Slots of literal size lie at literal offsets in the arena. Each of the others has a word.
-        self.literal_bytes = 0
-        slots: list[tuple[int, int]] = []
-        for size in loops.slots:
-            if isinstance(size, int):
-                slots.append((ARENA, self.literal_bytes))
-                self.literal_bytes += -(-size // 64) * 64
-            else:
-                slots.append((self._new_word(), 0))
-        self.slots = slots
-        self.buffers: dict[Buffer, tuple[int, int]] = {
-            buffer: slots[slot] for buffer, slot in loops.arena.items()
-        }
-        self.buffers |= {buffer: (self.records[stage] + DATA, 0) for stage, buffer in loops.external.items()}
-
-    def word_of(self, symbol: Symbol) -> int:
-        if symbol not in self.symbols:
-            self.symbols[symbol] = self._new_word()
-        return self.symbols[symbol]
-
-    def _new_word(self) -> int:
-        self.size += 1
-        return self.size - 1

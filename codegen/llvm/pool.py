@@ -55,7 +55,7 @@ def _decode(b: Builder, ticket: Value, worker: Value) -> tuple[Value, Value, Val
 
 def _define_poll(module: Module) -> None:
     """Whether the call is cancelled. Now and then the calling thread runs Python's signal handlers."""
-    b = module.function("poll_signals", "bool", True, frame="ptr", worker="int64", work="int64")
+    b = module.function("poll_signals", "bool", frame="ptr", worker="int64", work="int64")
     words, worker, work = b.parameters
     scratch = float_mode.scratch_word(b)
     cancelled, counter = b.element(words, frame.CANCELLED), b.element(words, frame.WORK_SINCE_POLL)
@@ -96,7 +96,7 @@ def _define_take_chunk(module: Module) -> None:
 
 
 def _define_run_chunks(module: Module) -> None:
-    b = module.function("run_chunks", "void", True, kernel="ptr", frame="ptr", chunks="int64", polls="int64")
+    b = module.function("run_chunks", "void", kernel="ptr", frame="ptr", chunks="int64", polls="int64")
     kernel, words, chunks, polls = b.parameters
     scratch = float_mode.scratch_word(b)
     threads = b.min(b.item(words, frame.THREAD_COUNT), chunks)
@@ -136,7 +136,7 @@ def _define_run_chunks(module: Module) -> None:
 
 
 def _define_worker(module: Module) -> None:
-    b = module.function("pool_worker", "void", True, worker="int64")
+    b = module.function("pool_worker", "void", worker="int64")
     (worker,) = b.parameters
     state = _word(b, b.add(b.mul(worker, WORKER_WORDS), WORKERS))
     with b.loop(0, 1 << 62, carried=[constant(0)]) as turn:

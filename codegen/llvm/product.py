@@ -28,7 +28,7 @@ def define_routine(module: Module, name: str) -> None:
     parameters = dict.fromkeys(["panel", "source"], "ptr") | dict.fromkeys(
         ["down", "across", "depth", "n"], "int64"
     )
-    b = module.function(name, "void", True, **parameters)
+    b = module.function(name, "void", **parameters)
     {"rows": _pack_rows, "columns": _pack_columns, "elements": _pack_elements}[variant](b, dtype, int(width))
     b.ret()
 
@@ -37,7 +37,7 @@ def _define_product(module: Module, tile: Tile) -> None:
     parameters = dict.fromkeys(["m", "n", "depth"], "int64")
     for matrix in "cab":
         parameters |= {matrix: "ptr", f"{matrix}_down": "int64", f"{matrix}_across": "int64"}
-    b = module.function(product_name(tile), "void", True, **parameters, pack="ptr", accumulate="int64")
+    b = module.function(product_name(tile), "void", **parameters, pack="ptr", accumulate="int64")
     m, n, depth, result, c_down, _, left, a_down, a_across, right, b_down, b_across, pack, accumulate = (
         b.parameters
     )

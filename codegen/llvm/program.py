@@ -1,6 +1,7 @@
 """The function `program`, which runs the kernels, with the loops, conditions and checks around them."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from codegen.ir import loops
 from codegen.ir.loops import CHUNK, WORKER, Statement
@@ -9,25 +10,35 @@ from codegen.ir.stages import PASSED
 from codegen.llvm import float_mode, frame
 from codegen.llvm.builder import FALSE, NULL, Builder, Iteration, Module, Value, constant
 from codegen.llvm.emitter import KernelEmitter
-from codegen.llvm.frame import Frame
+from codegen.llvm.layout import Frame
+from codegen.llvm.timing import timed_parts, timing
 
 
-def emit_program(module: Module, layout: Frame, body: Sequence[Statement]) -> None:
+def emit_program(module: Module, layout: Frame, body: Sequence[Statement], profile: bool) -> None:
     b = module.function("program", "int64", frame="ptr")
-    _ProgramEmitter(b, layout, [s for s in loops.walk(body) if isinstance(s, loops.Call)]).statements(body)
+    calls = [s for s in loops.walk(body) if isinstance(s, loops.Call)]
+    _ProgramEmitter(b, layout, calls, list(timed_parts(body)) if profile else []).statements(body)
     b.ret(0)
 
 
 class _ProgramEmitter(KernelEmitter):
-    def __init__(self, b: Builder, layout: Frame, calls: list[loops.Call]) -> None:
+    def __init__(self, b: Builder, layout: Frame, calls: list[loops.Call], timed: list[Statement]) -> None:
         super().__init__(b, layout, b.parameters[0])
         self.calls = calls
+        self.timed_rows = {id(statement): row for row, statement in enumerate(timed)}
         self.scratch = float_mode.scratch_word(b)
+        self.timespec = b.emit("alloca [2 x i64]", "ptr") if timed else NULL
         self.flushing: bool | None = None  # the mode that the code so far has surely set
         self.stopped: list[Value] = []  # a flag for each enclosing loop that can end early
         self.start = b.cut()
         words = max((sum(1 + len(shape) for _, _, shape in call.arrays) for call in calls), default=0)
         self.call_words = b.emit(f"alloca [{words} x i64]", "ptr") if calls else NULL
+
+    def statements(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            row = self.timed_rows.get(id(statement))
+            with nullcontext() if row is None else timing(self.b, row, self.timespec):
+                self.statement(statement)
 
     def statement(self, statement: Statement) -> None:
         b, words = self.b, self.frame_pointer

@@ -21,7 +21,7 @@ from codegen.ir.sizes import (
     stride,
 )
 from codegen.llvm.builder import Builder, Value, constant, sequence
-from codegen.llvm.frame import Frame
+from codegen.llvm.layout import Frame
 from codegen.llvm.maths import EXPANSIONS
 from codegen.llvm.scalar import INSTRUCTIONS, across_lanes, cast
 

@@ -3,24 +3,23 @@
 import ctypes
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from codegen.ir import loops
 from codegen.ir.expr import ITEMSIZE
 
+HostFunction = tuple[Callable[..., None], Sequence[tuple[str, int]]]  # with each array's dtype and rank
 
-def host_dispatcher(tree: loops.Loops) -> Callable[[int, int], None]:
-    calls = [statement for statement in loops.walk(tree.body) if isinstance(statement, loops.Call)]
 
+def host_dispatcher(calls: Sequence[HostFunction]) -> Callable[[int, int], None]:
     def dispatch(number: int, address: int) -> None:
         words = (ctypes.c_int64.from_address(address + 8 * position).value for position in itertools.count())
-        arrays = []
-        for buffer, _, axes in calls[number].arrays:
-            data, *shape = itertools.islice(words, 1 + len(axes))
-            memory = (ctypes.c_char * (math.prod(shape) * ITEMSIZE[buffer.dtype])).from_address(data)
-            arrays.append(np.ndarray(shape, buffer.dtype, memoryview(memory)))
-        calls[number].function(*arrays)
+        (function, types), arrays = calls[number], []
+        for dtype, rank in types:
+            data, *shape = itertools.islice(words, 1 + rank)
+            memory = (ctypes.c_char * (math.prod(shape) * ITEMSIZE[dtype])).from_address(data)
+            arrays.append(np.ndarray(shape, dtype, memoryview(memory)))
+        function(*arrays)
 
     return dispatch

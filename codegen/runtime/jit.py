@@ -4,7 +4,8 @@ import ctypes
 import itertools
 import os
 import threading
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,9 +14,19 @@ from codegen.target import Target
 # Guards llvmlite and the table of interned expressions. A child forked while another thread held it
 # would hang, so fork waits for it.
 COMPILE_LOCK = threading.RLock()
+_translating: set[threading.Thread] = set()
+_idle_machines: dict[Target, list[Any]] = defaultdict(list)
+
+
+def _before_fork() -> None:
+    COMPILE_LOCK.acquire()
+    for thread in list(_translating):
+        thread.join()
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=COMPILE_LOCK.acquire, after_in_parent=COMPILE_LOCK.release, after_in_child=COMPILE_LOCK.release
+        before=_before_fork, after_in_parent=COMPILE_LOCK.release, after_in_child=COMPILE_LOCK.release
     )
 
 _library_numbers = itertools.count()  # the JIT never lets a name be used again
@@ -30,8 +41,14 @@ def _llvm() -> Any:
     return binding
 
 
-@cache
+def llvm_version() -> tuple[int, ...]:
+    return tuple(_llvm().llvm_version_info)
+
+
 def _machine(target: Target) -> Any:
+    """A machine that no other thread is using."""
+    if _idle_machines[target]:
+        return _idle_machines[target].pop()
     family = _llvm().Target.from_triple(target.triple)
     return family.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
@@ -48,27 +65,49 @@ def keep_forever(resource: Any) -> Any:
     return resource
 
 
-def _translate(source: str, target: Target, emit: str) -> Any:
-    llvm = _llvm()
-    # A context keeps every constant that it has seen, so each module gets its own.
-    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-        module.data_layout = str(_machine(target).target_data)
-        module.verify()  # the back end aborts the process on what this rejects
-        return getattr(_machine(target), emit)(module)
+class Translation(threading.Thread):
+    """LLVM IR on its way to machine code, on a thread of its own, so that several can overlap."""
 
+    def __init__(self, source: str, target: Target, as_text: bool = False) -> None:
+        super().__init__(name="symgraph-compiler")
+        self.target, self.as_text, self.code = target, as_text, b""
+        # A context keeps every constant that it has seen, so each module gets its own.
+        self.machine, self.context = _machine(target), _llvm().create_context()
+        self.module = _llvm().parse_assembly(source, self.context)
+        self.module.data_layout = str(self.machine.target_data)
+        self.module.verify()  # the back end aborts the process on what this rejects
+        _translating.add(self)
+        self.start()
 
-def machine_code(source: str, target: Target) -> bytes:
-    return bytes(_translate(source, target, "emit_object"))
+    def run(self) -> None:
+        ffi = _llvm().ffi
+        # This is `emit_object` without llvmlite's global lock: LLVM needs none between separate contexts.
+        emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        with self.context, self.module, ffi.OutputString() as error:
+            if buffer := emit(self.machine, self.module, int(not self.as_text), error):
+                start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+                self.code = ctypes.string_at(start, size)
+                ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        _idle_machines[self.target].append(self.machine)
+        _translating.discard(self)
+
+    def result(self) -> bytes:
+        self.join()
+        if not self.code:
+            raise RuntimeError(f"LLVM cannot generate code for {self.target.triple}")
+        return self.code
 
 
 def assembly(source: str, target: Target) -> str:
     with COMPILE_LOCK:
-        return str(_translate(source, target, "emit_assembly"))
+        return Translation(source, target, as_text=True).result().decode()
 
 
-def load(code: bytes, target: Target, imports: Mapping[str, int], exports: list[str]) -> Any:
+def load(objects: Sequence[bytes], target: Target, imports: Mapping[str, int], exports: list[str]) -> Any:
     """A library that maps each export to its address. Dropping it frees the code."""
-    builder = _llvm().JITLibraryBuilder().add_object_img(code).add_current_process()
+    builder = _llvm().JITLibraryBuilder().add_current_process()
+    for code in objects:
+        builder.add_object_img(code)
     for name, address in imports.items():
         builder.import_symbol(name, address)
     for name in exports:

@@ -1,46 +1,67 @@
-"""Linking a module to the interpreter and to the routines that all programs share."""
+"""Linking a program to the interpreter and to the routines that all programs share."""
 
 import ctypes
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from codegen.llvm import cpython
-from codegen.llvm.arrays import define_array_routines
-from codegen.llvm.builder import Module
-from codegen.llvm.pool import define_pool_routines
-from codegen.llvm.product import define_routine
 from codegen.runtime import jit
+from codegen.runtime.cache import DiskCache, key_for
 from codegen.runtime.threads import POOL
 from codegen.target import Target
 
-_ARRAY_ROUTINES = ("bind_arrays", "allocate_outputs", "take_arena")
-_POOL_ROUTINES = ("run_chunks", "poll_signals", "pool_worker")
+RUNTIME = ("bind_arrays", "allocate_outputs", "take_arena", "run_chunks", "poll_signals", "pool_worker")
+
+Code = tuple[list[bytes], list[str]]  # objects, and the names that they import
+_loaded: dict[tuple[tuple[str, ...], Target], Any] = {}
 
 
-def link(module: Module, exports: list[str]) -> Any:
-    addresses = {name: _address(name, module.target) for name in module.imports}
-    if "run_chunks" in addresses:
-        POOL.start(_routines(_POOL_ROUTINES, module.target)["pool_worker"])
-    imports = {name: address for name, address in addresses.items() if address is not None}
-    return jit.load(jit.machine_code(str(module), module.target), module.target, imports, exports)
+class Linker:
+    """A routine is compiled once for the process, and while Python goes on with other work."""
+
+    def __init__(self, target: Target, cache: DiskCache) -> None:
+        self.target, self.cache = target, cache
+        self.pending: dict[tuple[str, ...], Callable[[], Code]] = {}
+
+    def prepare(self, imports: Sequence[str]) -> None:
+        """Start on the routines among `imports`."""
+        for library in filter(None, map(_library_of, imports)):
+            if (library, self.target) not in _loaded and library not in self.pending:
+                self.pending[library] = self._start(library)
+
+    def _start(self, library: tuple[str, ...]) -> Callable[[], Code]:
+        key = key_for(str(library), self.target)
+        if cached := self.cache.get(key):
+            return lambda: cached
+        from codegen.llvm.routines import routines_module  # a warm cache spares this import
+
+        module = routines_module(library, self.target)
+        translation = jit.Translation(str(module), self.target)
+
+        def finish() -> Code:
+            self.cache.put(key, code := ([translation.result()], module.imports))
+            return code
+
+        return finish
+
+    def link(self, code: Code, exports: Sequence[str], known: Mapping[str, int] | None = None) -> Any:
+        objects, imports = code
+        self.prepare(imports)
+        addresses = {name: (known or {}).get(name) or self._address(name) for name in imports}
+        if "run_chunks" in addresses:
+            POOL.start(_loaded[RUNTIME, self.target]["pool_worker"])
+        found = {name: address for name, address in addresses.items() if address is not None}
+        return jit.load(objects, self.target, found, list(exports))
+
+    def _address(self, name: str) -> int | None:
+        """None for a function of the C library, which the JIT finds by itself."""
+        if library := _library_of(name):
+            if (library, self.target) not in _loaded:
+                _loaded[library, self.target] = jit.keep_forever(self.link(self.pending[library](), library))
+            return int(_loaded[library, self.target][name])
+        known = cpython.object_addresses() | {"pool_state": ctypes.addressof(POOL.words)}
+        return known.get(name) or (cpython.function_address(name) if name.startswith("Py") else None)
 
 
-def _address(name: str, target: Target) -> int | None:
-    """None for a function of the C library, which the JIT finds by itself."""
-    for names in (_ARRAY_ROUTINES, _POOL_ROUTINES, *[(name,)] * ("." in name)):
-        if name in names:
-            return int(_routines(names, target)[name])
-    known = cpython.object_addresses() | {"pool_state": ctypes.addressof(POOL.words)}
-    return known.get(name) or (cpython.function_address(name) if name.startswith("Py") else None)
-
-
-@cache
-def _routines(names: tuple[str, ...], target: Target) -> Any:
-    module = Module(target)
-    if names == _ARRAY_ROUTINES:
-        define_array_routines(module)
-    elif names == _POOL_ROUTINES:
-        define_pool_routines(module)
-    else:
-        define_routine(module, names[0])
-    return jit.keep_forever(link(module, list(names)))
+def _library_of(name: str) -> tuple[str, ...]:
+    return RUNTIME if name in RUNTIME else (name,) if "." in name else ()

@@ -10,7 +10,7 @@ from dataclasses import replace
 from codegen.ir.loops import CHUNK, THREADS, WORKER, Buffer, Loop, Poll, Statement, read
 from codegen.ir.sizes import Index, Size, Symbol, ceiling, estimate, index, indices, maximum, minimum, volume
 from codegen.ir.stages import identity, loops_of
-from codegen.schedule.cost import PARALLEL_WORK, elements
+from codegen.schedule.cost import elements
 from codegen.schedule.memory import View, padded
 from codegen.schedule.tasks import Task
 from codegen.schedule.tiles import product_block
@@ -52,7 +52,7 @@ class Blocks:
     def _chunk_rows(self, tasks: list[Task]) -> Size:
         partials = [task.stage for task in tasks if task.row_axis is None]
         most: Size = _MAX_CHUNKS
-        least = ceiling(PARALLEL_WORK // 2, self.row_work)
+        least = ceiling(max(self.target.parallel_work // 2, 1), self.row_work)
         if sum(elements(stage.shape) for stage in partials) > 64 * _FEW_VALUES:
             size = sum(8 * volume(stage.shape) for stage in partials)
             most = minimum(_MAX_PARTIALS, maximum(_MAX_PARTIAL_BYTES // maximum(size, 1), 2))

@@ -6,7 +6,6 @@ from codegen.ir.expr import Expr, postorder
 from codegen.ir.sizes import Index, Size, estimate
 
 SMALL = 8  # a loop this short can be unrolled into registers
-PARALLEL_WORK = 1 << 18  # elements times cost; below this, a second thread saves less than it costs
 
 _LIBRARY_CALLS = "tan arcsin arccos arctan arctan2 sinh cosh arcsinh arccosh arctanh erfc pow gammaln"
 _PRICES = (

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from codegen.ir.expr import Expr, Rewriter, postorder
 from codegen.ir.sizes import Index, Size, estimate
 from codegen.ir.stages import Stage, elementwise
-from codegen.schedule.cost import PARALLEL_WORK, price
+from codegen.schedule.cost import price
 from codegen.schedule.tasks import Task, Write
 
 _MAX_SINKS = 24  # more would spill the accumulators
@@ -110,9 +110,11 @@ def is_pointwise(writer: Task, load: Expr) -> bool:
     return writer.combine is None and load.at == writer.writes[0].at
 
 
-def fuse(tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage]) -> list[Group]:
+def fuse(
+    tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage], parallel_work: int
+) -> list[Group]:
     """Greedy list scheduling: fill a group with every ready task that fits, then open the next."""
-    graph = _Dependencies(tasks, updates, checks)
+    graph = _Dependencies(tasks, updates, checks, parallel_work)
     waiting_for = {task: len(needs) for task, needs in graph.needs.items()}
     ready = [graph.entry(task) for task, count in waiting_for.items() if count == 0]
     groups: list[Group] = []
@@ -164,7 +166,10 @@ _Entry = tuple[bool, bool, int, int, Task]
 class _Dependencies:
     """What each task waits for. A streamed task is never scheduled alone: it comes with its readers."""
 
-    def __init__(self, tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage]) -> None:
+    def __init__(
+        self, tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage], parallel_work: int
+    ) -> None:
+        self.parallel_work = parallel_work
         self.position = {task: position for position, task in enumerate(tasks)}
         self.overwrites = {value: cell for cell, value in updates.items()}
         self.streams: dict[Task, list[Task]] = {}
@@ -205,7 +210,7 @@ class _Dependencies:
         return sum(estimate(member.work) for member in (*self.streams[task], task))
 
     def is_small(self, task: Task) -> bool:
-        return not self.streams[task] and self.work(task) < PARALLEL_WORK
+        return not self.streams[task] and self.work(task) < self.parallel_work
 
     def entry(self, task: Task) -> _Entry:
         """Light tasks go first: they are cheap, and the more sweeps are ready at once, the more fuse."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from codegen.ir import loops
 from codegen.ir.expr import Expr, Rewriter, postorder
 from codegen.ir.loops import Buffer, Kernel, Loop, Statement, read
-from codegen.ir.sizes import Index, Size, indices, stride, volume
+from codegen.ir.sizes import Index, Size, estimate, indices, stride, volume
 from codegen.ir.stages import Stage, identity, loops_of
 from codegen.schedule.blocks import Blocks
 from codegen.schedule.fusion import Group, Nest
@@ -35,12 +35,15 @@ class KernelBuilder:
     def build(self, name: str, interruptible: bool, flush_denormals: bool) -> Iterator[Kernel]:
         flush = self._flushes(flush_denormals)
         body = [statement for nest in self.group.nests for statement in self._nest(nest)]
+        heaviest = sorted(self.group.tasks, key=lambda task: -estimate(task.work))
+        origins = tuple(dict.fromkeys(x.stage.origin for x in heaviest if x.stage.origin))
         if self.blocks is None:
-            yield Kernel(name, tuple(body), 1, flush)
+            yield Kernel(name, tuple(body), 1, flush, origins=origins)
             return
-        yield Kernel(name, tuple(self.blocks.over_chunk(body, interruptible)), self.blocks.chunks, flush)
+        body = self.blocks.over_chunk(body, interruptible)
+        yield Kernel(name, tuple(body), self.blocks.chunks, flush, origins=origins)
         if totals := self.blocks.combine_partials():
-            yield Kernel(f"{name}_totals", tuple(totals), 1, flush)
+            yield Kernel(f"{name}_totals", tuple(totals), 1, flush, origins=origins)
 
     def _range(self, counter: Index, row: Size | None) -> Range:
         return self.blocks.range(counter) if self.blocks and counter is row else Range.whole(counter)

@@ -92,7 +92,7 @@ class _Scheduler:
         placement = place(stored)
         tasks = shape_tasks(placement) + commits(updates, in_place, tuple(program.checks))
         self.reasons |= placement.reasons
-        return fuse(tasks, updates, list(program.checks))
+        return fuse(tasks, updates, list(program.checks), self.target.parallel_work)
 
     def _repeat(
         self, region: Repeat, views: dict[Stage, View], interruptible: bool
@@ -130,4 +130,4 @@ def _call(region: HostCall, views: dict[Stage, View]) -> Statement:
     for stage in region.results:
         views.setdefault(stage, whole(stage))
     arrays = [(views[x].buffer, views[x].start, x.shape) for x in (*region.inputs, *region.results)]
-    return loops.Call(region.function, tuple(arrays))
+    return loops.Call(region.function, tuple(arrays), (region.results[0].origin,))

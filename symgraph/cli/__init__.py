@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 COMMANDS = {
+    "cache": "show or clear the cache of compiled code",
     "info": "show the processor, threads, providers and cache",
 }
 

@@ -3,6 +3,8 @@
 import argparse
 
 import symgraph
+from symgraph.cli import cache
+from symgraph.compile.resources import describe_machine
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -10,4 +12,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    print(f"symgraph {symgraph.__version__}")
+    facts = {"symgraph": symgraph.__version__, **describe_machine(), "cache": cache.summary()}
+    for name, fact in facts.items():
+        print(f"{name:14}{fact}")

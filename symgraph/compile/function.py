@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from symgraph.compile.definition import Definition, Pairs, conformed, define
 from symgraph.compile.evaluator import NumpyProgram
+from symgraph.compile.nan_guard import FoundNaN, explanation, guarded
+from symgraph.compile.profiling import Profile
 from symgraph.configuration import MODES, config
 from symgraph.graph.origin import current_origin
 from symgraph.graph.serialize import VERSION, check_version
@@ -56,6 +58,8 @@ class Function:
         layout: str | list[str],
         mode: str,
         name: str | None,
+        profile: bool = False,
+        nan_guard: bool = False,
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
         self.name, self.mode, self._flushes = name, mode, config.flush_denormals
@@ -64,6 +68,12 @@ class Function:
         self._updated = [position for position, option in enumerate(inputs) if option.update is not None]
         self._entry: Callable[..., Any] = _decline
         self._program: NativeProgram | NumpyProgram
+        self._nan_guard = nan_guard
+        self.profile: Profile | None = None
+        if profile and mode != "llvm":
+            raise ValueError(f'profile=True times native kernels, so it needs mode="llvm", not {mode!r}')
+        if nan_guard:
+            definition = guarded(definition)
         if mode == "numpy":
             self._program = NumpyProgram(definition)
         else:
@@ -72,8 +82,9 @@ class Function:
             pairs = zip(definition.inputs, inputs, strict=True)
             varying = {(x, axis) for x, option in pairs for axis in normal_axes(option.symbolic_axes, x)}
             self._program = native.NativeProgram(
-                definition, layout == "single" and not self._updated, varying
+                definition, layout == "single" and not self._updated, varying, profile
             )
+            self.profile = Profile(self._program) if profile else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = () if kwargs else self._entry(*args)
@@ -85,7 +96,10 @@ class Function:
             arguments = self._arguments(args, kwargs)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{error}\n  called at {current_origin().with_source()}") from None
-        result = program.run(arguments)
+        try:
+            result = program.run(arguments)
+        except FoundNaN:
+            raise FloatingPointError(explanation(self._definition, arguments, self.mode != "numpy")) from None
         for position in reversed(self._updated):
             option = self._inputs[position]
             if isinstance(option.value, SharedVariable):
@@ -167,6 +181,8 @@ class Function:
             self.mode,
             self.name,
             self._flushes,
+            self.profile is not None,
+            self._nan_guard,
         )
 
 
@@ -179,14 +195,15 @@ def load_function(
     mode: str,
     name: str | None,
     flushes: bool,
+    profile: bool = False,
+    nan_guard: bool = False,
 ) -> Function:
     """Stored pickles name this function: keep it where it is."""
     check_version(version)
     inputs = [In(**option) for option in options]
     with config.change_flags(flush_denormals=flushes):
-        return Function(
-            Definition([x.variable for x in inputs], outputs, dict(updates)), inputs, layout, mode, name
-        )
+        definition = Definition([x.variable for x in inputs], outputs, dict(updates))
+        return Function(definition, inputs, layout, mode, name, profile, nan_guard)
 
 
 def function(
@@ -200,11 +217,16 @@ def function(
     name: str | None = None,
     allow_input_downcast: bool | None = None,
     on_unused_input: str | None = None,
+    profile: bool | None = None,
+    nan_guard: bool | None = None,
 ) -> Function:
     """Compile `outputs`, a variable or a list or dict of them, as a function of `inputs`.
 
     `updates` maps shared variables to their next values, and `givens` replaces variables throughout.
     Native code is generated at the first call, when the sizes are known.
+
+    With `profile`, `f.profile` gives each kernel's time. With `nan_guard`, a call whose results would hold
+    NaN updates nothing, and raises FloatingPointError with the op and the line that made it.
     """
     if not isinstance(inputs, list | tuple):
         raise TypeError(f"inputs must be a list of variables, not {type(inputs).__name__}: write [x] for one")
@@ -220,4 +242,5 @@ def function(
     results += [conformed(as_variable(x.update), x.variable, "In") for x in options if x.update is not None]
     variables = [option.variable for option in options]
     definition = define(variables, results, updates, givens, no_default_updates, on_unused_input or "raise")
-    return Function(definition, options, layout, mode, name)
+    nan_guard = config.nan_guard if nan_guard is None else nan_guard
+    return Function(definition, options, layout, mode, name, bool(profile), nan_guard)

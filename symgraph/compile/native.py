@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from codegen.options import Options
+from codegen.pipeline import Executable
 from codegen.runtime.jit import COMPILE_LOCK
 from codegen.runtime.threads import POOL
 from symgraph.compile.definition import Definition
@@ -27,13 +29,12 @@ POOL.resize(config.num_threads)
 
 
 class NativeProgram:
-    def __init__(self, definition: Definition, single_output: bool, varying: set[Axis]) -> None:
-        self.single_output, self.varying, self.flush_denormals = (
-            single_output,
-            varying,
-            config.flush_denormals,
-        )
-        self.definition, self.measure = _with_measured_sizes(definition, varying)
+    def __init__(
+        self, definition: Definition, single_output: bool, varying: set[Axis], profile: bool
+    ) -> None:
+        self.options = Options(single_output, config.flush_denormals, config.parallel_work, profile)
+        self.varying = varying
+        self.definition, self.measure = _with_measured_sizes(definition, varying, profile)
         self.optimized = self.definition.with_results(optimize(self.definition.results))
         self.rewritten = self.optimized.results
         used = leaves([*self.definition.results, *definition.updates])
@@ -87,8 +88,7 @@ class NativeProgram:
             self.optimized,
             arrays,
             self.varying,
-            self.single_output,
-            self.flush_denormals,
+            self.options,
             self.compilations >= _VARIANTS_BEFORE_GENERAL,
         )
         self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
@@ -114,6 +114,10 @@ class NativeProgram:
                 repaired |= not variable.cell[1]
         return repaired
 
+    @property
+    def executables(self) -> list[Executable]:
+        return [*(self.measure.executables if self.measure else ()), *(x.executable for x in self.variants)]
+
     def sections(self) -> dict[str, str]:
         graph = {"graph": format_graph(self.rewritten)}
         with COMPILE_LOCK:
@@ -121,7 +125,7 @@ class NativeProgram:
 
 
 def _with_measured_sizes(
-    definition: Definition, varying: set[Axis]
+    definition: Definition, varying: set[Axis], profile: bool
 ) -> tuple[Definition, NativeProgram | None]:
     """A size that depends on data becomes an extra input, which a small program computes first."""
     order = toposort(definition.results)
@@ -132,7 +136,7 @@ def _with_measured_sizes(
     main = Definition([*definition.inputs, *stand_ins.values()], definition.outputs, definition.updates)
     paths = branch_paths(order, definition.results, lambda node: node.inputs)
     sizes = [only_within(paths[family_of(x)], x, constant(1, dtype=x.dtype)) for x in measured]
-    first = NativeProgram(Definition(definition.inputs, sizes, {}), False, varying)
+    first = NativeProgram(Definition(definition.inputs, sizes, {}), False, varying, profile)
     return main.with_results(substitute(definition.results, stand_ins)), first
 
 

@@ -5,9 +5,8 @@ import math
 import numpy as np
 
 from codegen.ir import sizes as polynomials
-from codegen.ir.sizes import Size, Symbol
+from codegen.ir.sizes import MAX_ELEMENTS, Size, Symbol
 from codegen.ir.stages import Guard
-from codegen.llvm.entry import MAX_ELEMENTS
 from symgraph.graph.sizes import Dim, Dims, RuleError, Sizes
 
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from codegen import pipeline
 from codegen.ir.sizes import Size, Symbol
 from codegen.ir.stages import Program, Signature, Stage, distinct
+from codegen.options import Options
+from codegen.runtime.cache import DiskCache
 from symgraph.compile import rules  # noqa: F401  (registers them)
 from symgraph.compile.definition import Definition
 from symgraph.compile.lowering import Failure, Lowering
 from symgraph.compile.specialise import SymbolicSizes
+from symgraph.configuration import config
 from symgraph.graph.sizes import UNKNOWN, Operand
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Array, Variable
@@ -39,13 +42,16 @@ class Variant:
             return self.failures[check](value)
 
 
+def disk_cache() -> DiskCache:
+    return DiskCache(config.cache_dir, config.cache_bytes)
+
+
 def compile_variant(
     original: Definition,
     rewritten: Definition,
     arrays: Mapping[Variable, Array],
     varying: Set[Axis],
-    single_output: bool,
-    flush_denormals: bool,
+    options: Options,
     is_general: bool,
 ) -> Variant:
     """`arrays` holds the inputs' values, then the shared variables'. The axes in `varying` become symbols."""
@@ -92,7 +98,7 @@ def compile_variant(
         )
         cells = [x.cell for x in list(arrays)[len(rewritten.inputs) :]]
         cells += [[data, False] for data in lowering.constants.values()]
-        executable = pipeline.build(program, signature, cells, single_output, flush_denormals)
+        executable = pipeline.Executable(program, signature, cells, options, disk_cache())
         return Variant(executable, lowering.failures, sizes, symbols)
 
 

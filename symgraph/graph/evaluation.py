@@ -1,7 +1,9 @@
 """Running a graph on each op's NumPy reference."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,19 @@ from symgraph.graph.shared import SharedVariable
 from symgraph.graph.sizes import PLAIN, UNKNOWN, Operand, RuleError
 from symgraph.graph.traversal import family_of, toposort
 from symgraph.graph.variable import Array, Constant, Variable, user_error
+
+Observer = Callable[[Variable, Sequence[Array], Array], None]
+_observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observing(observer: Observer) -> Iterator[None]:
+    """Show `observer` each node that is evaluated, in the steps of loops too, with its inputs and value."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Array]) -> list[Array]:
@@ -30,7 +45,11 @@ def evaluate(outputs: Sequence[Variable], given: Mapping[Variable, Array]) -> li
             stack.pop()
             if node not in values:
                 family = families[family_of(node)]
-                values.update(zip(family, _values(family, [values[x] for x in needed]), strict=True))
+                inputs = [values[x] for x in needed]
+                for member, value in zip(family, _values(family, inputs), strict=True):
+                    values[member] = value
+                    if observe := _observer.get():
+                        observe(member, inputs, value)
                 for x in node.inputs * len(family):
                     readers[x] -= 1
                     if readers[x] == 0 and x in values:

@@ -1,0 +1,51 @@
+"""From a program of stages to LLVM IR. A hit in the cache skips this, and its imports."""
+
+from dataclasses import dataclass, replace
+
+from codegen.ir import loops, printer
+from codegen.ir.stages import Program, Signature
+from codegen.llvm.builder import Module
+from codegen.llvm.entry import emit_entry
+from codegen.llvm.timing import describe, timed_parts
+from codegen.options import Options
+from codegen.schedule.plan import Schedule, schedule
+from codegen.target import Target
+
+
+@dataclass(frozen=True)
+class Generated:
+    program: Program
+    schedule: Schedule
+    module: Module
+
+    @property
+    def kernels(self) -> int:
+        return sum(isinstance(statement, loops.Kernel) for statement in loops.walk(self.schedule.loops.body))
+
+    @property
+    def calls(self) -> list[loops.Call]:
+        return [x for x in loops.walk(self.schedule.loops.body) if isinstance(x, loops.Call)]
+
+    @property
+    def timed(self) -> list[tuple[str, tuple[str, ...]]]:
+        return [describe(part) for part in timed_parts(self.schedule.loops.body)]
+
+    def sections(self) -> dict[str, str]:
+        placements = (
+            f"{stage.name} ({stage.origin}): {reason}" for stage, reason in self.schedule.reasons.items()
+        )
+        return {
+            "stages": printer.format_stages(self.program),
+            "placements": "\n".join(placements),
+            "loops": printer.format_loops(self.schedule.loops.body),
+            "source": str(self.module),
+        }
+
+
+def generate(program: Program, signature: Signature, options: Options, target: Target) -> Generated:
+    supplied = [*signature.arguments, *signature.cells, *signature.constants]
+    target = replace(target, parallel_work=options.parallel_work)
+    plan = schedule(program, supplied, target, options.flush_denormals)
+    module = Module(target)
+    emit_entry(module, program, signature, plan.loops, options)
+    return Generated(program, plan, module)

@@ -1,0 +1,54 @@
+"""A text that two programs share only if the same machine code runs both."""
+
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from typing import Any
+
+from codegen.ir.expr import Expr, postorder
+from codegen.ir.sizes import Atom, Poly
+from codegen.ir.stages import Program, Signature, in_order
+
+_LABELS = ("name", "origin")  # these are for people, and never reach the code
+
+
+class Fingerprint:
+    """It walks every field, so a field that is added later cannot be forgotten."""
+
+    def __init__(self, program: Program, signature: Signature) -> None:
+        self.numbers: dict[Any, int] = {}
+        self.lines: list[str] = []
+        self.functions: list[Callable[..., Any]] = []  # Python's, which the code knows by their positions
+        self.text = "\n".join([self._show([signature, program]), *self.lines])
+
+    def _show(self, x: Any) -> str:
+        if x is None or isinstance(x, int | float | str):
+            return repr(x)
+        if isinstance(x, tuple | list):
+            return f"[{','.join(map(self._show, x))}]"
+        if isinstance(x, dict):
+            return self._show(list(x.items()))
+        if id(x) not in self.numbers:
+            # Sources go first, so that the recursion stays shallow.
+            for source in in_order(x.results()) if isinstance(x, Program) else ():
+                self._show(source)
+            for part in postorder([x], self)[:-1] if isinstance(x, Expr) else ():
+                self._show(part)
+            self.numbers[id(x)] = len(self.numbers)
+            self.lines.append(f"{self.numbers[id(x)]}={type(x).__name__}{self._show(self._fields(x))}")
+        return f"#{self.numbers[id(x)]}"
+
+    def __contains__(self, x: object) -> bool:
+        return id(x) in self.numbers
+
+    def _fields(self, x: Any) -> Any:
+        if isinstance(x, Expr):
+            return x.op, x.dtype, x.args, x.source, x.at
+        if isinstance(x, Atom):
+            return [getattr(x, field) for field in type(x).__slots__ if field not in _LABELS]
+        if isinstance(x, Poly):
+            return x.terms
+        if is_dataclass(x):
+            return [value for field, value in vars(x).items() if field not in _LABELS]
+        assert callable(x)
+        self.functions.append(x)
+        return None

@@ -1,0 +1,17 @@
+"""The routines that programs share, by the names under which they import them."""
+
+from codegen.llvm.arrays import define_array_routines
+from codegen.llvm.builder import Module
+from codegen.llvm.pool import define_pool_routines
+from codegen.llvm.product import define_routine
+from codegen.target import Target
+
+
+def routines_module(names: tuple[str, ...], target: Target) -> Module:
+    module = Module(target)
+    if "." in names[0]:
+        define_routine(module, names[0])
+    else:
+        define_array_routines(module)
+        define_pool_routines(module)
+    return module

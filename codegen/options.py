@@ -1,0 +1,10 @@
+"""What a caller may choose about one compilation."""
+
+from typing import NamedTuple
+
+
+class Options(NamedTuple):
+    single_output: bool  # return the one output itself, not a list
+    flush_denormals: bool
+    parallel_work: int  # see `Target`
+    profile: bool = False

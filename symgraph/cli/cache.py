@@ -1,0 +1,22 @@
+"""Show the cache of compiled code, or clear it."""
+
+import argparse
+
+from symgraph.compile.resources import cache_contents
+from symgraph.configuration import config
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+
+
+def summary() -> str:
+    folder, entries = cache_contents()
+    size = sum(path.stat().st_size for path in entries)
+    return f"{folder}: {len(entries)} entries, {size / 2**20:.1f} of {config.cache_bytes / 2**20:.0f} MiB"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for path in cache_contents()[1] if arguments.action == "clear" else ():
+        path.unlink(missing_ok=True)
+    print(summary())

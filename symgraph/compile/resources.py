@@ -1,0 +1,46 @@
+"""What compiled functions hold: scratch memory in this process, and machine code on disk."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from codegen.runtime.arenas import ARENAS
+from symgraph.configuration import config
+
+
+class MemoryStats(NamedTuple):
+    bytes: int  # the scratch that live functions keep for their next call
+    buffers: int
+    peak_bytes: int
+
+
+def memory_stats(reset_peak: bool = False) -> MemoryStats:
+    """With `reset_peak`, the next peak is counted from now."""
+    sizes = ARENAS.sizes()
+    stats = MemoryStats(sum(sizes), len(sizes), ARENAS.peak)
+    ARENAS.peak = stats.bytes if reset_peak else stats.peak_bytes
+    return stats
+
+
+def free_resources() -> None:
+    """Give back all scratch memory. Every function stays usable, and takes its scratch again when called."""
+    ARENAS.free()
+
+
+def cache_contents() -> tuple[Path, list[Path]]:
+    """The cache's folder and its entries."""
+    from symgraph.compile.variant import disk_cache
+
+    return disk_cache().folder, disk_cache().entries()
+
+
+def describe_machine() -> dict[str, str]:
+    from codegen.runtime.jit import llvm_version
+    from codegen.runtime.threads import available_cores
+    from codegen.target import host
+
+    return {
+        "processor": f"{host().cpu} ({host().triple})",
+        "vector width": f"{8 * host().vector_bytes} bits",
+        "threads": f"{config.num_threads or available_cores()} (of {available_cores()} cores available)",
+        "LLVM": ".".join(map(str, llvm_version())),
+    }
