@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from codegen.runtime.arenas import ARENAS
 from symgraph.configuration import config
 
 
@@ -15,6 +14,8 @@ class MemoryStats(NamedTuple):
 
 def memory_stats(reset_peak: bool = False) -> MemoryStats:
     """With `reset_peak`, the next peak is counted from now."""
+    from codegen.runtime.arenas import ARENAS
+
     sizes = ARENAS.sizes()
     stats = MemoryStats(sum(sizes), len(sizes), ARENAS.peak)
     ARENAS.peak = stats.bytes if reset_peak else stats.peak_bytes
@@ -23,6 +24,8 @@ def memory_stats(reset_peak: bool = False) -> MemoryStats:
 
 def free_resources() -> None:
     """Give back all scratch memory. Every function stays usable, and takes its scratch again when called."""
+    from codegen.runtime.arenas import ARENAS
+
     ARENAS.free()
 
 
