@@ -1,0 +1,135 @@
+"""Whatever happens to the cache, the value is right."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import symgraph as sg
+import symgraph.tensor as T
+from codegen import generation, target
+from codegen.runtime.cache import DiskCache
+from symgraph.cli import main
+from tests.helpers import assert_same, run
+
+X = np.linspace(-1, 1, 35).reshape(5, 7)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with sg.config.change_flags(cache_dir=tmp_path / "cache", cache_bytes=1 << 24):
+        yield tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    seen, generate = [], generation.generate
+    monkeypatch.setattr(generation, "generate", lambda *arguments: seen.append(1) or generate(*arguments))
+    return seen
+
+
+def check(scale=2.0):
+    assert_same(run(lambda x: T.exp(x * scale).sum(axis=0), X), np.exp(X * scale).sum(axis=0))
+
+
+def test_an_equal_program_is_compiled_once(folder, compilations):
+    check()
+    check()
+    assert len(compilations) == 1
+
+
+def test_programs_that_differ_in_anything_do_not_share_code(folder):
+    for build in [
+        lambda m, x: x * 0.0,
+        lambda m, x: x * -0.0,
+        lambda m, x: x[:5, :5].sum(axis=0),
+        lambda m, x: x[:5, :5].sum(axis=1),
+        lambda m, x: x[1:],
+        lambda m, x: x[:-1],
+        lambda m, x: x + np.arange(7.0),
+        lambda m, x: x + np.arange(7.0) * 2,
+        lambda m, x: m.sort(x[::-1], axis=0),
+        lambda m, x: m.sort(x[::-1], axis=1),
+    ]:
+        actual, expected = run(lambda x, build=build: build(T, x), X), build(np, X)
+        assert_same(actual, expected)
+        assert (np.signbit(actual) == np.signbit(expected))[expected == 0].all()
+
+
+def test_cached_code_blames_its_own_line(folder, compilations):
+    first = lambda x, i: x[i]  # noqa: E731
+    second = lambda x, i: x[i]  # noqa: E731
+    for build, name in [(first, "first"), (second, "second")]:
+        with pytest.raises(IndexError, match=name):
+            run(build, X, np.array([9]))
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda entry: b"",
+        lambda entry: entry[: len(entry) // 2],
+        lambda entry: entry[:400] + bytes([entry[400] ^ 1]) + entry[401:],
+    ],
+)
+def test_a_damaged_entry_is_replaced(damage, folder, compilations):
+    check()
+    for path in folder.glob("*/*"):
+        path.write_bytes(damage(path.read_bytes()))
+    check()
+    check()
+    assert len(compilations) == 2
+
+
+def test_an_entry_under_another_name_is_a_miss(folder):
+    cache = DiskCache(folder, 1 << 20)
+    cache.put("a1", "one")
+    cache.entries()[0].rename(folder / "code-a" / "a2.entry")
+    assert cache.get("a2") is None
+
+
+def test_another_processors_entry_is_not_used(folder, compilations, monkeypatch):
+    check()
+    generic = target.Target(target.host().triple, "x86-64" if target.host().is_x86 else "generic", "")
+    monkeypatch.setattr(target, "host", lambda: generic)
+    check()
+    assert len(compilations) == 2
+
+
+def test_a_folder_that_cannot_be_written_is_done_without(folder, compilations):
+    folder.write_text("a file, which stops even root")
+    check()
+    check()
+    assert len(compilations) == 2
+
+
+def test_racing_processes_leave_entries_that_work(folder, compilations):
+    settings = {"SYMGRAPH_CACHE_DIR": str(folder), "SYMGRAPH_CACHE_BYTES": str(1 << 24)}
+    command = [sys.executable, "-c", f"from {__name__} import check; check()"]
+    racers = [subprocess.Popen(command, env=os.environ | settings) for _ in range(3)]
+    assert [racer.wait() for racer in racers] == [0, 0, 0]
+    check()
+    assert not compilations
+
+
+def test_the_entry_used_longest_ago_goes_first(folder):
+    cache = DiskCache(folder, 16 * 3500)
+    for age, key in enumerate(["a1", "a2", "a3"]):
+        cache.put(key, bytes(1000))
+        os.utime(folder / "code-a" / f"{key}.entry", (age, age))
+    cache.get("a1")
+    cache.put("a4", bytes(1000))
+    assert sorted(path.stem for path in cache.entries()) == ["a1", "a3", "a4"]
+
+
+def test_clearing_removes_the_entries_and_nothing_else(folder, capsys):
+    check()
+    (folder / "notes.txt").write_text("mine")
+    main(["cache"])
+    main(["cache", "clear"])
+    before, after = capsys.readouterr().out.splitlines()
+    assert (": 0 entries" in before, ": 0 entries" in after) == (False, True)
+    assert [path.name for path in folder.rglob("*.*")] == ["notes.txt"]
