@@ -17,6 +17,7 @@ from symgraph.graph import serialize
 from symgraph.graph.printing import dprint
 from symgraph.graph.shared import SharedVariable, shared
 from symgraph.graph.variable import Variable
+from symgraph.ops.custom import array_op
 from symgraph.ops.host import Assert, Print
 from symgraph.tensor.control import foldl, foldr, ifelse, map, reduce, scan, until
 
@@ -34,6 +35,7 @@ __all__ = [
     "SharedVariable",
     "UnusedInputError",
     "Variable",
+    "array_op",
     "clone",
     "config",
     "dprint",

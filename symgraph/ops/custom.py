@@ -1,0 +1,245 @@
+"""Ops that users define from their own Python functions."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import update_wrapper
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.origin import Origin, current_origin
+from symgraph.graph.serialize import VERSION, load_record
+from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
+from symgraph.graph.variable import FLOATS, Array, Op, Variable, dtype_name, rejection
+from symgraph.ops.base import as_size, as_variable, convert
+from symgraph.ops.host import JointOp
+from symgraph.ops.promotion import common_type
+from symgraph.ops.views import SpecifyShape, filled_like, sizes_of
+
+
+class UserFunction:
+    """What a decorator makes of a user's function: call it on variables to get nodes."""
+
+    def __init__(self, function: Callable[..., Any], grad: Callable[..., Any] | None, **options: Any) -> None:
+        if not callable(function):
+            raise TypeError(f"an op is made from a function, not {type(function).__name__}")
+        self.__name__ = self.__qualname__ = type(function).__name__  # for a callable with no name
+        update_wrapper(self, function, updated=())
+        self.function, self.grad, self.options = function, grad, options
+
+    def __call__(self, *arguments: Any, **parameters: Any) -> Any:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.__name__
+
+    def __reduce__(self) -> Any:
+        found: Any = sys.modules.get(self.__module__)
+        for part in self.__qualname__.split("."):
+            found = getattr(found, part, None)
+        if found is self:  # it took its function's name, so it is stored by that name, as a function is
+            return self.__qualname__
+        arguments = {"function": self.function, "grad": self.grad, **self.options}
+        return load_record, (VERSION, type(self).__name__, arguments)
+
+    def cotangents(self, g: Any, inputs: Sequence[Variable], out: Any, **parameters: Any) -> list[Any]:
+        """What the user's rule gives: a variable or None for each input."""
+        if self.grad is None:
+            raise rejection(f"{self} has no gradient; give it one with grad=", kind=NotImplementedError)
+        found = self.grad(g, *inputs, out, **parameters)
+        parts = list(found) if isinstance(found, list | tuple) else [found]
+        if len(parts) != len(inputs):
+            problem = (
+                f"the grad of {self} must give a gradient or None for each of its {len(inputs)} arguments"
+            )
+            raise rejection(f"{problem}, but gave {len(parts)}", kind=TypeError)
+        return [None if part is None else as_variable(part) for part in parts]
+
+
+class ArrayFunction(UserFunction):
+    def __call__(self, *arguments: Any, **parameters: Any) -> Any:
+        inputs = [as_variable(x) for x in arguments]
+        count = self.options["outputs"]
+        shapes, dtypes = (self._rule(name, inputs, parameters) for name in ("shape", "dtype"))
+        if count is None or self.options["shape"] is None:
+            shapes = [shapes] * (count or 1)
+        if not isinstance(dtypes, list | tuple):
+            dtypes = [dtypes] * (count or 1)
+        if not len(shapes) == len(dtypes) == (count or 1):
+            raise rejection(f"{self} needs a shape and a dtype for each of its {count or 1} results")
+        shapes = [self._sizes(shape) for shape in shapes]
+        if any(isinstance(value, Variable) for value in parameters.values()):
+            raise rejection(f"{self} takes variables by position; keywords are fixed", kind=TypeError)
+        described = self, Parameters(parameters), tuple(map(dtype_name, dtypes)), tuple(map(len, shapes))
+        sizes = [size for shape in shapes for size in shape]
+        if any(size is None for size in sizes):
+            measured = MeasuringCall(*described, current_origin())(*inputs)
+            sizes = [measured[n] if size is None else size for n, size in enumerate(sizes)]
+        results = ArrayCall(*described, current_origin()).results(count or 1, *inputs, *map(as_size, sizes))
+        return tuple(results) if count else results[0]
+
+    def _rule(self, name: str, inputs: Sequence[Variable], parameters: Mapping[str, Any]) -> Any:
+        rule = self.options[name]
+        if rule is None and not inputs:
+            raise rejection(f"{self} has no argument to take its {name} from", kind=TypeError)
+        if rule is None:
+            return sizes_of(inputs[0]) if name == "shape" else common_type(inputs)[0]
+        return rule(*inputs, **parameters) if callable(rule) and not isinstance(rule, type) else rule
+
+    def _sizes(self, shape: Any) -> list[Any]:
+        if isinstance(shape, list | tuple) or (isinstance(shape, Variable) and shape.ndim):
+            return list(shape)
+        if shape is None:
+            raise rejection(f"the shape rule of {self} gave None; a scalar's shape is ()", kind=TypeError)
+        return [shape]
+
+
+class Parameters(dict[str, Any]):
+    """A call's keywords. Calls merge only if these are the same objects, or equal plain values."""
+
+    def _key(self) -> Any:
+        plain = (bool, int, float, str)
+        return frozenset((name, repr(x) if type(x) in plain else id(x)) for name, x in self.items())
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self._key())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Parameters) and self._key() == other._key()
+
+    def __reduce__(self) -> Any:
+        return load_record, (VERSION, "Parameters", {"items": dict(self)})
+
+
+@dataclass(frozen=True)
+class ArrayCall(JointOp):
+    """ArrayCall(*arguments, *sizes), with the sizes of every result in turn."""
+
+    user: ArrayFunction
+    parameters: Parameters
+    dtypes: tuple[str, ...]
+    ranks: tuple[int, ...]
+    origin: Origin | None = field(default=None, compare=False, metadata={"stored": False})
+    folds = False
+
+    def __str__(self) -> str:
+        return f"{self.user}{f'.{self.index}' * (len(self.ranks) > 1)}"
+
+    def _split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], list[Sequence[Any]]]:
+        """The arguments, and each result's sizes."""
+        bounds = np.cumsum([len(inputs) - sum(self.ranks), *self.ranks])
+        return inputs[: bounds[0]], [inputs[bounds[n] : bounds[n + 1]] for n in range(len(self.ranks))]
+
+    def size_operands(self, inputs: Sequence[Variable]) -> Sequence[Variable]:
+        return inputs[len(inputs) - sum(self.ranks) :]
+
+    def dtype(self, *inputs: Variable) -> str:
+        return self.dtypes[self.index]
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        stop = len(inputs) - sum(self.ranks[self.index + 1 :])
+        return tuple(sizes.natural(size.value) for size in inputs[stop - self.ranks[self.index] : stop])
+
+    def _run(self, arguments: Sequence[Array]) -> list[Array]:
+        # The arrays are the program's own memory: the function must neither write them nor keep them.
+        lend = _read_only if self.user.options["borrow"] else np.copy
+        try:
+            found = self.user.function(*map(lend, arguments), **self.parameters)
+        except Exception as error:
+            error.add_note(
+                f"  in {self.user}" + (f", built at {self.origin.with_source()}" if self.origin else "")
+            )
+            raise
+        found = [found] if self.user.options["outputs"] is None else found
+        if not isinstance(found, list | tuple) or len(found) != len(self.ranks):
+            raise RuleError(f"{self.user} must return a tuple of {len(self.ranks)} arrays", TypeError)
+        results = [np.asarray(x) for x in found]
+        for result, dtype, rank in zip(results, self.dtypes, self.ranks, strict=True):
+            if not np.can_cast(result.dtype, dtype, "same_kind"):
+                what = "no array of numbers" if result.dtype == object else result.dtype.name
+                raise RuleError(f"{self.user} returned {what}, but its dtype is {dtype}", TypeError)
+            if result.ndim != rank:
+                raise RuleError(f"{self.user} returned shape {result.shape}, but its rule gives {rank} axes")
+        return results
+
+    def compute(self, *values: Array) -> Sequence[Any]:
+        arguments, shapes = self._split(values)
+        results = self._run(arguments)
+        for result, sizes in zip(results, shapes, strict=True):
+            if result.shape != (shape := tuple(map(int, sizes))):
+                raise RuleError(f"{self.user} returned shape {result.shape}, but its rule gives {shape}")
+        return results
+
+    def joint_grad(self, gs: Mapping[int, Variable], *inputs: Variable) -> Sequence[Variable | None]:
+        arguments, outs = self._split(inputs)[0], self.results(len(self.ranks), *inputs)
+        cotangents = [gs.get(n) or filled_like(0, out) for n, out in enumerate(outs)]
+        g, out = (cotangents[0], outs[0]) if self.user.options["outputs"] is None else (cotangents, outs)
+        parts = self.user.cotangents(g, arguments, out, **self.parameters)
+        checked = [part and self._like(x, part) for x, part in zip(arguments, parts, strict=True)]
+        return checked + [None] * sum(self.ranks)
+
+    def _like(self, x: Variable, part: Variable) -> Variable | None:
+        if x.dtype not in FLOATS:
+            return None
+        if part.ndim != x.ndim:
+            raise rejection(f"the grad of {self.user} gave {{1}} for {{0}}", x, part)
+        part = convert(part, x.dtype)
+        return SpecifyShape(tuple(range(x.ndim)))(part, *sizes_of(x)) if x.ndim else part
+
+
+@dataclass(frozen=True)
+class MeasuringCall(ArrayCall):
+    """MeasuringCall(*arguments): the sizes of every result in turn, found by running the function."""
+
+    def __str__(self) -> str:
+        return f"{self.user}.shape"
+
+    def size_operands(self, inputs: Sequence[Variable]) -> Sequence[Variable]:
+        return ()
+
+    def dtype(self, *inputs: Variable) -> str:
+        return "int64"
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return (sum(self.ranks),)
+
+    def compute(self, *values: Array) -> Sequence[Any]:
+        return [[size for result in self._run(values) for size in result.shape]]
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+Op.constructors |= {"ArrayFunction": ArrayFunction, "Parameters": lambda items: Parameters(items)}
+
+
+def array_op(
+    function: Callable[..., Any] | None = None,
+    *,
+    shape: Any = None,
+    dtype: Any = None,
+    grad: Callable[..., Any] | None = None,
+    outputs: int | None = None,
+    borrow: bool = False,
+) -> Any:
+    """Make an op of a function from NumPy arrays to an array, or to a tuple of `outputs` arrays.
+
+    `shape` and `dtype` are values, or functions of the symbolic arguments; by default they are the first
+    argument's shape and the arguments' common dtype. A size of None is found by an extra run.
+    `grad(g, *arguments, out)` builds each argument's gradient, or None. With `borrow`, the function gets
+    read-only views that it must not keep, instead of copies.
+    """
+    if outputs is not None and outputs < 1:
+        raise ValueError(f"an op has at least one result, not {outputs}")
+
+    def decorate(function: Callable[..., Any]) -> ArrayFunction:
+        return ArrayFunction(function, grad, shape=shape, dtype=dtype, outputs=outputs, borrow=borrow)
+
+    return decorate if function is None else decorate(function)
