@@ -10,6 +10,7 @@ class Target:
     cpu: str
     features: str
     parallel_work: int = 1 << 18  # elements times cost; below this, a second thread saves less than it costs
+    vectorizes: bool = True  # if not, every loop takes one element at a time
 
     @property
     def is_x86(self) -> bool:

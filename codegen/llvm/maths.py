@@ -4,10 +4,11 @@ The floating-point functions are within 4 ulp. `scripts/fit_polynomials.py` fits
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from codegen.ir.expr import ITEMSIZE, Expr, const, fma, make, select
+from codegen.ir.expr import Expr, fma, make, select
+from codegen.ir.formulas import FORMULAS, equal, horner, integer_power
 from codegen.llvm.coefficients import COEFFICIENTS
 
 
@@ -36,23 +37,12 @@ def _from_bits(bits: Expr, dtype: str) -> Expr:
     return make("bitcast", dtype, (bits,))
 
 
-def _equal(x: Expr, y: Expr | float) -> Expr:
-    return x.apply("eq", y)
-
-
 def _at_least(x: Expr, low: float) -> Expr:
     return select(x.like(low) > x, x.like(low), x)
 
 
 def _at_most(x: Expr, high: float) -> Expr:
     return select(x.like(high) < x, x.like(high), x)
-
-
-def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result = x.like(coefficients[0])
-    for coefficient in coefficients[1:]:
-        result = fma(result, x, coefficient)
-    return result
 
 
 def _rounder(dtype: str) -> float:
@@ -85,11 +75,11 @@ def _reduced(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _exp_near_zero(r: Expr) -> Expr:
-    return _horner(r, [*COEFFICIENTS["exp", r.dtype], 1, 1])
+    return horner(r, [*COEFFICIENTS["exp", r.dtype], 1, 1])
 
 
 def _expm1_near_zero(r: Expr) -> Expr:
-    return fma(r * r, _horner(r, COEFFICIENTS["expm1", r.dtype]), r)
+    return fma(r * r, horner(r, COEFFICIENTS["expm1", r.dtype]), r)
 
 
 def exp(x: Expr) -> Expr:
@@ -107,7 +97,7 @@ def expm1(x: Expr) -> Expr:
     n, r = _reduced(_at_least(_exponent_range(x, LN2), -50))
     half, small = x.like(0.5).apply("ldexp", _at_most(n, _FORMATS[x.dtype].bias + 1)), _expm1_near_zero(r)
     large = fma(half, small, half - 0.5) * select(n > _FORMATS[x.dtype].bias + 1, x.like(math.inf), 2)
-    return select(_equal(n, 0), small.apply("copysign", x), large)
+    return select(equal(n, 0), small.apply("copysign", x), large)
 
 
 def tanh(x: Expr) -> Expr:
@@ -132,16 +122,16 @@ def _log_parts(x: Expr) -> tuple[Expr, Expr]:
     n = exponent.cast("int32").cast(x.dtype)
     coefficients = COEFFICIENTS["log", x.dtype]
     if x.dtype == "float32":
-        fraction = fma(f * f, _horner(f, coefficients), f)
+        fraction = fma(f * f, horner(f, coefficients), f)
     else:
         # A division shortens the series: log(1 + f) = 2 atanh(s), with s = f / (2 + f).
         s = f / (f + 2)
-        fraction = fma(-s, fma(-(s * s), _horner(s * s, coefficients), f), f)
+        fraction = fma(-s, fma(-(s * s), horner(s * s, coefficients), f), f)
     return select(subnormal, n - form.mantissa, n), fraction
 
 
 def _with_log_edges(x: Expr, result: Expr) -> Expr:
-    edge = select(_equal(x, 0), x.like(-math.inf), math.nan)
+    edge = select(equal(x, 0), x.like(-math.inf), math.nan)
     return select(x > 0, select(x < math.inf, result, x), edge)
 
 
@@ -159,7 +149,7 @@ def log1p(x: Expr) -> Expr:
     u = x + 1
     n, fraction = _log_parts(u)
     lost = (x - (u - 1)) / u  # what rounding 1 + x cost
-    return select(_equal(u, 1), x, _with_log_edges(u, fma(n, LN2, fraction + lost)))
+    return select(equal(u, 1), x, _with_log_edges(u, fma(n, LN2, fraction + lost)))
 
 
 def _sine(x: Expr, is_cosine: bool) -> Expr:
@@ -170,63 +160,30 @@ def _sine(x: Expr, is_cosine: bool) -> Expr:
     for piece in _PI_PIECES[: 4 if x.dtype == "float64" else 3]:
         r = fma(n, -piece, r)
     r = r.cast(x.dtype)
-    value = fma(r * r * r, _horner(r * r, COEFFICIENTS["sin", x.dtype]), r)
+    value = fma(r * r * r, horner(r * r, COEFFICIENTS["sin", x.dtype]), r)
     value = _at_most(_at_least(select((_bits(rounded) & 1).cast("bool"), -value, value), -1), 1)
     return x.apply(
-        "far_cos" if is_cosine else "far_sin", value if is_cosine else select(_equal(x, 0), x, value)
+        "far_cos" if is_cosine else "far_sin", value if is_cosine else select(equal(x, 0), x, value)
     )
 
 
 def erf(x: Expr) -> Expr:
     size = _at_most(abs(x), 4 if x.dtype == "float32" else 6)  # erf rounds to 1 from there on
-    near = fma(x, _horner(x * x, COEFFICIENTS["erf", x.dtype]), x)
-    far = 1 - exp(-size * size) * _horner(1 - 4 / (size + 1), COEFFICIENTS["erfcx", x.dtype])
+    near = fma(x, horner(x * x, COEFFICIENTS["erf", x.dtype]), x)
+    far = 1 - exp(-size * size) * horner(1 - 4 / (size + 1), COEFFICIENTS["erfcx", x.dtype])
     return select(size < 1, near, far.apply("copysign", x))
 
 
 def power(x: Expr, y: Expr) -> Expr:
     if not x.is_float:
-        result, square = x.like(1), x
-        for bit in range(y.source.bit_length() if y.op == "const" else 8 * ITEMSIZE[x.dtype]):
-            result, square = select(((y >> bit) & 1).cast("bool"), result * square, result), square * square
-        return result
+        return integer_power(x, y)
     if x.dtype == "float64":
         return x.apply("libpow", y)
     logarithm, wide = log(abs(x).cast("float64")), y.cast("float64")
-    size = exp(select(_equal(wide, 0) | _equal(logarithm, 0), wide.like(0), wide * logarithm)).cast(x.dtype)
-    is_whole, is_even = (_equal(v.apply("trunc"), v) for v in (y, y * 0.5))
+    size = exp(select(equal(wide, 0) | equal(logarithm, 0), wide.like(0), wide * logarithm)).cast(x.dtype)
+    is_whole, is_even = (equal(v.apply("trunc"), v) for v in (y, y * 0.5))
     signed = select(is_whole & ~is_even, size.apply("copysign", x), size)
     return select((x < 0) & (x > -math.inf) & ~is_whole, x.like(math.nan), signed)
-
-
-def _integer_divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    # Division traps on 0 and on MIN / -1, so divide by 1 there.
-    by_zero, negates = _equal(y, 0), _equal(y, -1) if x.dtype[0] == "i" else const(False, "bool")
-    safe = select(by_zero | negates, y.like(1), y)
-    quotient = x / safe
-    remainder = x - quotient * safe
-    rounds_down = remainder.apply("ne", 0) & ((remainder ^ safe) < 0)
-    quotient = select(negates, -x, select(rounds_down, quotient - 1, quotient))
-    return select(by_zero, x.like(0), quotient), select(rounds_down, remainder + safe, remainder)
-
-
-def _float_divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    remainder = x.apply("fmod", y)
-    rounds_down = ((remainder < 0) & (y > 0)) | ((remainder > 0) & (y < 0))
-    quotient = ((x - remainder) / y - rounds_down.cast(x.dtype)).apply("rint").apply("copysign", x / y)
-    remainder = select(rounds_down, remainder + y, remainder).apply("copysign", y)
-    return select(_equal(y, 0), x / y, quotient), remainder
-
-
-def _divmod(x: Expr, y: Expr) -> tuple[Expr, Expr]:
-    return _float_divmod(x, y) if x.is_float else _integer_divmod(x, y)
-
-
-def _shift(x: Expr, y: Expr, op: str) -> Expr:
-    """Shifting by the width or more is undefined in LLVM; NumPy shifts everything out."""
-    last = 8 * ITEMSIZE[x.dtype] - 1
-    gone = x >> last if op == "shr" and x.dtype[0] == "i" else x.like(0)
-    return select((y >= 0) & (y <= last), x.apply(op, y & last), gone)
 
 
 def _extreme(x: Expr, y: Expr, op: str) -> Expr:
@@ -236,35 +193,7 @@ def _extreme(x: Expr, y: Expr, op: str) -> Expr:
     return x.apply(op, y)
 
 
-def threefry(key: Expr, counter: Expr) -> Expr:
-    """Threefry-2x32 with 20 rounds (Salmon et al. 2011). Each uint64 holds two words, the first one low."""
-    (k0, k1), (x0, x1) = ((v.cast("uint32"), (v >> 32).cast("uint32")) for v in (key, counter))
-    keys = [k0, k1, k0 ^ k1 ^ 0x1BD11BDA]
-    x0, x1 = x0 + k0, x1 + k1
-    for block in range(1, 6):
-        for bits in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
-            x0 = x0 + x1
-            x1 = ((x1 << bits) | (x1 >> 32 - bits)) ^ x0
-        x0, x1 = x0 + keys[block % 3], x1 + (keys[(block + 1) % 3] + block)
-    return x0.cast("uint64") | (x1.cast("uint64") << 32)
-
-
-def digamma(x: Expr) -> Expr:
-    """Reflect to positive arguments, step up by 10, and use the asymptotic series."""
-    wide = x.cast("float64")
-    z = select(wide < 0, 1 - wide, wide)
-    steps = sum((1 / (z + k) for k in range(1, 10)), 1 / abs(z))
-    r = 1 / ((z + 10) * (z + 10))
-    series = _horner(r, [1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12])
-    result = log(z + 10) - 0.5 / (z + 10) - r * series - steps
-    fraction = wide - wide.apply("rint")
-    reflected = select(
-        _equal(fraction, 0), z.like(math.nan), result - math.pi / (fraction * math.pi).apply("tan")
-    )
-    return select(wide < 0, reflected, select(_equal(wide, 0), -1 / wide, result)).cast(x.dtype)
-
-
-EXPANSIONS: dict[str, Callable[..., Expr]] = {
+EXPANSIONS: dict[str, Callable[..., Expr]] = FORMULAS | {
     "exp": exp,
     "exp2": exp2,
     "expm1": expm1,
@@ -280,18 +209,6 @@ EXPANSIONS: dict[str, Callable[..., Expr]] = {
     "cos": lambda x: _sine(x, is_cosine=True),
     "erf": erf,
     "pow": power,
-    "digamma": digamma,
-    "gammaln": lambda x: select(_equal(x, -math.inf), x, x.apply("lgamma")),  # as SciPy has it
-    "threefry": threefry,
-    "floordiv": lambda x, y: _divmod(x, y)[0],
-    "mod": lambda x, y: _divmod(x, y)[1],
-    "leftshift": lambda x, y: _shift(x, y, "shl"),
-    "rightshift": lambda x, y: _shift(x, y, "shr"),
-    "zeromul": lambda x, y: select(_equal(x, 0), x, x * y),
-    "zerodiv": lambda x, y: select(_equal(x, 0), x, x / y),
-    "sign": lambda x: select(x > 0, x.like(1), select(x < 0, x.like(-1), abs(x))),
-    "isnan": lambda x: x.apply("ne", x),
-    "isinf": lambda x: _equal(abs(x), math.inf) if x.is_float else const(False, "bool"),
     "maximum": lambda x, y: _extreme(x, y, "maximum"),
     "minimum": lambda x, y: _extreme(x, y, "minimum"),
 }

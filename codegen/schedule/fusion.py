@@ -111,7 +111,11 @@ def is_pointwise(writer: Task, load: Expr) -> bool:
 
 
 def fuse(
-    tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage], parallel_work: int
+    tasks: list[Task],
+    updates: dict[Stage, Stage],
+    checks: list[Stage],
+    parallel_work: int,
+    keeps_values: bool,
 ) -> list[Group]:
     """Greedy list scheduling: fill a group with every ready task that fits, then open the next."""
     graph = _Dependencies(tasks, updates, checks, parallel_work)
@@ -139,7 +143,7 @@ def fuse(
                 if waiting_for[dependent] == 0:
                     heapq.heappush(ready, graph.entry(dependent))
         ready += refused
-        groups.append(_with_costly_values_kept(group))
+        groups.append(_with_costly_values_kept(group) if keeps_values else group)
     assert not any(waiting_for.values())
     return groups
 

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from codegen.ir import loops
-from codegen.ir.loops import Loop, Loops, Statement, read
+from codegen.ir.loops import Buffer, Loop, Loops, Statement, read
 from codegen.ir.sizes import Size, Symbol, maximum, minimum, volume
 from codegen.ir.stages import HostCall, Program, Repeat, Stage, in_order
 from codegen.ir.verifier import verify
 from codegen.schedule.fusion import Group, fuse
 from codegen.schedule.in_place import scatters_in_place
 from codegen.schedule.kernels import KernelBuilder
-from codegen.schedule.memory import View, homes, plan_arena, whole
+from codegen.schedule.memory import Home, View, homes, plan_arena, whole
 from codegen.schedule.placement import place
 from codegen.schedule.scalars import with_scalars_in_registers
 from codegen.schedule.shaping import commits, shape_tasks
@@ -27,19 +27,49 @@ class Schedule:
 
 
 def schedule(program: Program, supplied: list[Stage], target: Target, flush_denormals: bool) -> Schedule:
-    views = {stage: whole(stage) for stage in [*supplied, *program.outputs]}
-    external = {stage: view.buffer for stage, view in views.items()}
-    scheduler = _Scheduler(target, flush_denormals)
-    body, work = scheduler.statements(program, views, interruptible=True, is_step=False)
-    arena, slots = plan_arena(body, set(external.values()))
-    return Schedule(Loops(tuple(body), external, arena, slots, work), scheduler.reasons)
+    return Scheduler(target, flush_denormals).schedule(program, supplied)
 
 
-class _Scheduler:
+class Scheduler:
+    """For the CPU. Another machine overrides how a group, a loop and the whole body become statements."""
+
+    keeps_costly_values = True  # in a block of scratch, where a second sweep would compute them again
+
     def __init__(self, target: Target, flush_denormals: bool) -> None:
         self.target, self.flush_denormals = target, flush_denormals
         self.reasons: dict[Stage, str] = {}
         self.kernels = 0
+
+    def schedule(self, program: Program, supplied: list[Stage]) -> Schedule:
+        views = {stage: whole(stage) for stage in [*supplied, *program.outputs]}
+        external = {stage: view.buffer for stage, view in views.items()}
+        body, work = self.statements(program, views, interruptible=True, is_step=False)
+        return Schedule(self.with_arena(body, external, work), self.reasons)
+
+    def with_arena(self, body: list[Statement], external: dict[Stage, Buffer], work: Size) -> Loops:
+        return Loops(tuple(body), external, *plan_arena(body, set(external.values())), work)
+
+    def run_group(
+        self,
+        name: str,
+        group: Group,
+        places: dict[Stage, Home],
+        views: dict[Stage, View],
+        interruptible: bool,
+        is_step: bool,
+    ) -> list[Statement]:
+        kernels = KernelBuilder(group, places, views, self.target).build(
+            name, interruptible, self.flush_denormals
+        )
+        return [replace(kernel, inline=is_step and group.rows is None) for kernel in kernels]
+
+    def run_steps(
+        self, region: Repeat, step: list[Statement], work: Size, interruptible: bool
+    ) -> list[Statement]:
+        first, length = Symbol("steps"), maximum(_WORK_BETWEEN_POLLS // work, 1)
+        steps = Loop(region.counter, first, minimum(first + length, region.count), tuple(step))
+        polled = (loops.Poll(work * length), steps) if interruptible else (steps,)
+        return with_scalars_in_registers(Loop(first, 0, region.count, polled, length, stoppable=True))
 
     def statements(
         self, program: Program, views: dict[Stage, View], interruptible: bool, is_step: bool
@@ -62,9 +92,7 @@ class _Scheduler:
                 part, cost = [_call(region, views)], 0
             else:
                 name, self.kernels = f"k{self.kernels}", self.kernels + 1
-                builder = KernelBuilder(group, places, views, self.target)
-                kernels = builder.build(name, interruptible, self.flush_denormals)
-                part = [replace(kernel, inline=is_step and group.rows is None) for kernel in kernels]
+                part = self.run_group(name, group, places, views, interruptible, is_step)
                 part += [
                     loops.Fail(views[x].buffer, number) for x, number in program.checks.items() if x in places
                 ]
@@ -92,7 +120,7 @@ class _Scheduler:
         placement = place(stored)
         tasks = shape_tasks(placement) + commits(updates, in_place, tuple(program.checks))
         self.reasons |= placement.reasons
-        return fuse(tasks, updates, list(program.checks), self.target.parallel_work)
+        return fuse(tasks, updates, list(program.checks), self.target.parallel_work, self.keeps_costly_values)
 
     def _repeat(
         self, region: Repeat, views: dict[Stage, View], interruptible: bool
@@ -109,11 +137,7 @@ class _Scheduler:
         if region.stop is not None:
             step.append(loops.Scope((loops.StopIf(read(inner[region.stop].buffer, 0)),)))
         work += _STEP_OVERHEAD
-        first, length = Symbol("steps"), maximum(_WORK_BETWEEN_POLLS // work, 1)
-        steps = Loop(region.counter, first, minimum(first + length, region.count), tuple(step))
-        polled = (loops.Poll(work * length), steps) if interruptible else (steps,)
-        loop = with_scalars_in_registers(Loop(first, 0, region.count, polled, length, stoppable=True))
-        return loop, work * region.count
+        return self.run_steps(region, step, work, interruptible), work * region.count
 
 
 def _stored_for(stage: Stage) -> dict[Stage, str]:

@@ -80,7 +80,7 @@ def arrange(
         """Whether it can be the vector axis where it is: every sink reduces the loops inside it."""
         return all(map(is_reduced, loops[loops.index(loop) + 1 :]))
 
-    candidates = [loop for loop in reversed(loops) if not keep_order or stays(loop)]
+    candidates = [loop for loop in reversed(loops) if target.vectorizes and (not keep_order or stays(loop))]
     vector = min([None, *candidates], key=lambda loop: _cost(loops, loop, lanes, exprs, sinks))
     if vector is None:
         return Arrangement(tuple(loops), tuple(sinks), None, 1)
