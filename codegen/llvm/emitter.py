@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from codegen.ir import loops
+from codegen.ir.expr import Expr
 from codegen.ir.loops import WORKER, Statement
 from codegen.ir.sizes import Index, Size
 from codegen.ir.stages import identity
@@ -31,11 +32,8 @@ class KernelEmitter(ValueEmitter):
                 for value in values:
                     self.expr(value)
             case loops.Store(buffer, offset, value, combine):
-                result = self.expr(value)
-                if combine:
-                    old = self.read(buffer, offset)
-                    result = INSTRUCTIONS[combine](b, old, b.splat(result, old.lanes))
-                self.write(buffer, offset, result)
+                result = self._combined(combine, self.read(buffer, offset), value) if combine else None
+                self.write(buffer, offset, result or self.expr(value))
             case loops.Reset(register):
                 start = self.expr(identity(register.combine, register.dtype))
                 self.registers[register] = b.splat(start, register.lanes)
@@ -44,10 +42,7 @@ class KernelEmitter(ValueEmitter):
                     self.registers[register] = self.expr(value)
                     return
                 old = self.registers[register]
-                if register.combine == "add" and value.op == "mul" and value.is_float:
-                    new = INSTRUCTIONS["fma"](b, *(b.splat(self.expr(x), old.lanes) for x in value.args), old)
-                else:
-                    new = INSTRUCTIONS[register.combine](b, old, b.splat(self.expr(value), old.lanes))
+                new = self._combined(register.combine, old, value)
                 self.registers[register] = (
                     b.select(self.mask, new, old) if self.mask and old.lanes > 1 else new
                 )
@@ -66,6 +61,12 @@ class KernelEmitter(ValueEmitter):
                 )
             case _:
                 raise AssertionError(f"a kernel cannot hold {statement}")
+
+    def _combined(self, combine: str, old: Value, value: Expr) -> Value:
+        b = self.b
+        if combine == "add" and value.op == "mul" and value.is_float:
+            return INSTRUCTIONS["fma"](b, *(b.splat(self.expr(x), old.lanes) for x in value.args), old)
+        return INSTRUCTIONS[combine](b, old, b.splat(self.expr(value), old.lanes))
 
     def loop(self, loop: loops.Loop) -> None:
         length, lanes = loop.stop - loop.start, loop.lanes

@@ -19,8 +19,9 @@ from codegen.ir.sizes import (
     estimate,
     from_terms,
     stride,
+    terms_of,
 )
-from codegen.llvm.builder import Builder, Value, constant, sequence
+from codegen.llvm.builder import Builder, Value, constant, sequence, type_of
 from codegen.llvm.layout import Frame
 from codegen.llvm.maths import EXPANSIONS
 from codegen.llvm.scalar import INSTRUCTIONS, across_lanes, cast
@@ -184,6 +185,8 @@ class ValueEmitter:
             even = b.shuffle(wanted, unwanted, [k // 2 + k % 2 * self.lanes for k in range(2 * self.lanes)])
             pairs = b.load(self.pointer(buffer, offset), dtype, 2 * self.lanes, even)
             value = b.shuffle(pairs, pairs, range(0, 2 * self.lanes, 2))
+        elif step is None and (pair := _pair_around(buffer, offset)) is not None:
+            value = self._half_of_pair(buffer, *pair, mask or self.mask, when)
         else:
             pointer = self._addresses(buffer, offset, step)
             if step == 1 and not when and estimate(buffer.size) * ITEMSIZE[dtype] >= _STREAMED_BYTES:
@@ -192,6 +195,19 @@ class ValueEmitter:
                 pointer = b.select(b.any(mask), pointer, self.frame_pointer)
             value = b.load(pointer, dtype, self.lanes, mask or self.mask)
         return cast(b, value, "bool") if buffer.dtype == "bool" else value
+
+    def _half_of_pair(
+        self, buffer: Buffer, first: Size, half: int, mask: Value | None, when: Value | None
+    ) -> Value:
+        """A gather costs by the lane, so both columns of a table of pairs come from one."""
+        b, key = self.b, (buffer, first, when)
+        if key not in self.known:
+            pairs = b.load(self._addresses(buffer, first, None), "int64", self.lanes, mask)
+            halves = b.emit(
+                f"bitcast {pairs} to {type_of(buffer.dtype, 2 * self.lanes)}", buffer.dtype, 2 * self.lanes
+            )
+            self._remember(key, halves, -1)
+        return b.shuffle(self.known[key], self.known[key], range(half, 2 * self.lanes, 2))
 
     def _prefetch(self, pointer: Value, length: int) -> None:
         """A long body fills the processor's window, which then cannot run far enough ahead by itself."""
@@ -256,6 +272,13 @@ class ValueEmitter:
         assert isinstance(step, int)
         gap = self.b.convert("trunc", self.b.max(self.b.min(self.size(right - left), 256), -256), "int32")
         return INSTRUCTIONS[expr.op](self.b, sequence([step * lane for lane in range(self.lanes)]), gap)
+
+
+def _pair_around(buffer: Buffer, offset: Size) -> tuple[Size, int] | None:
+    """The even offset of the pair of 4-byte items that holds this one, and which of the two it is."""
+    half = terms_of(offset).get((), 0) % 2
+    is_even = all(c % 2 == 0 for size in (offset - half, buffer.size) for c in terms_of(size).values())
+    return (offset - half, half) if is_even and ITEMSIZE[buffer.dtype] == 4 else None
 
 
 def _in_memory(dtype: str) -> str:

@@ -107,7 +107,7 @@ class Group:
 
 
 def is_pointwise(writer: Task, load: Expr) -> bool:
-    return writer.combine is None and load.at == writer.writes[0].at
+    return writer.combine is None and any(load.at == at for at, _ in writer.writes)
 
 
 def fuse(

@@ -57,11 +57,11 @@ class KernelBuilder:
         ranges = [self._range(counter, first.row) for counter in first.loops]
         if first.is_product:
             return self._product(first, ranges)
-        forwarded: dict[Stage, Expr] = {}
+        forwarded: dict[tuple[Stage, tuple[Size, ...]], Expr] = {}
 
         def to_read(load: Expr) -> Expr:
-            if load.source in forwarded:
-                return forwarded[load.source]
+            if (load.source, load.at) in forwarded:
+                return forwarded[load.source, load.at]
             view = self.views[load.source]
             return read(view.buffer, view.offset(load.at), load.args)
 
@@ -69,7 +69,7 @@ class KernelBuilder:
         for task in nest.tasks:
             for at, value in task.rewritten(rewrite):
                 if task.combine is None and not task.is_commit:
-                    forwarded[task.stage] = value
+                    forwarded[task.stage, at] = value
                 if self.homes[task.stage] is not Home.REGISTER:
                     view, combine = self._written(task), None if task.combine == "last" else task.combine
                     sinks.append(Sink(view.buffer, view.offset(at), value, combine, task.base is not None))

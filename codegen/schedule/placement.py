@@ -10,6 +10,7 @@ from codegen.ir.expr import Expr, Rewriter, fma, loads_in, postorder
 from codegen.ir.sizes import Index, estimate, free_in, lookups_in
 from codegen.ir.stages import Stage, inline
 from codegen.schedule.cost import SMALL, cost, elements, long_loops
+from codegen.schedule.factoring import factored
 from codegen.schedule.inlining import divides, reduced_loops, simplified
 from codegen.schedule.tasks import product_loops
 
@@ -19,6 +20,7 @@ _CACHED_ELEMENTS = 1 << 16  # an array smaller than this is cheap to store, what
 _ORDER_GAP = 8  # how many times larger than its sources a value of higher order is
 _MAX_STREAMED_DEPTH = 6
 _MIN_PRODUCT_WORK = 1 << 13
+_ROUNDINGS = ("floor", "ceil", "trunc", "rint", "roundaway", "floordiv", "mod")
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Placement:
     definitions: dict[Stage, Stage] = field(default_factory=dict)  # of the stages not inlined, sources first
     products: set[Stage] = field(default_factory=set)
     streamable: set[Stage] = field(default_factory=set)
+    temporaries: set[Stage] = field(default_factory=set)  # the stored ones whose layout is ours to choose
     layouts: dict[Stage, tuple[int, ...]] = field(default_factory=dict)  # the axes, slowest first
     reasons: dict[Stage, str] = field(default_factory=dict)
 
@@ -39,6 +42,7 @@ class _Demand:
     repeats: float = 0  # the most times that one load reads the same element
     needs_memory: str | None = None
     feeds_product: bool = False
+    is_rounded: bool = False  # or compared, so that its last bit can matter
 
 
 def place(stored: dict[Stage, str]) -> Placement:
@@ -55,7 +59,21 @@ def place(stored: dict[Stage, str]) -> Placement:
             placement.definitions |= {stage: definition} if stage.region else {}
             continue
         loops = _in_memory_order(definition, loads[stage], axis_orders)
-        definition = _with_sources_inlined(definition, inlined, demands)
+        is_pairwise = stage in high_order or any(load.source in high_order for load in loads[stage])
+        definition = _with_sources_inlined(
+            definition, inlined, demands, stage in high_order and not demands[stage].is_rounded
+        )
+        if (
+            is_pairwise
+            and _is_plain_sum(stage, definition, placement, high_order)
+            and (parts := factored(definition))
+        ):
+            core, definition = parts
+            core.loops, loops = loops, definition.loops
+            placement.definitions[core], placement.reasons[core] = (
+                core,
+                "stored: a sum, less its scalar factors",
+            )
         demand = demands[stage]
         demand.needs_memory = stored.get(stage, demand.needs_memory)
         where, why = _decide(definition, demand, stage in high_order)
@@ -66,7 +84,9 @@ def place(stored: dict[Stage, str]) -> Placement:
             continue
         # A temporary keeps the order of its source, so a chain on a transposed array stays contiguous.
         is_free = not (demand.needs_memory or demand.feeds_product or stage in placement.products)
-        if is_free and where == "stored" and loops != definition.loops:
+        if is_free and where == "stored":
+            placement.temporaries.add(stage)
+        if stage in placement.temporaries and loops != definition.loops:
             units = [axis for axis, position in enumerate(definition.at) if position not in loops]
             axis_orders[stage] = units + [definition.at.index(x) for x in loops if x in definition.at]
             placement.layouts[stage] = tuple(axis_orders[stage])
@@ -75,6 +95,11 @@ def place(stored: dict[Stage, str]) -> Placement:
         if where == "streamed":
             placement.streamable.add(stage)
     return placement
+
+
+def _is_plain_sum(stage: Stage, definition: Stage, placement: Placement, high_order: set[Stage]) -> bool:
+    is_special = stage in placement.products or stage in high_order or definition.base is not None
+    return definition.combine == "add" and stage.dtype.startswith("float") and not is_special
 
 
 def _decide(definition: Stage, demand: _Demand, high_order: bool) -> tuple[str, str]:
@@ -158,11 +183,14 @@ def _demands(
     definitions: dict[Stage, Stage], loads: dict[Stage, list[Expr]], products: set[Stage]
 ) -> dict[Stage, _Demand]:
     demands: dict[Stage, _Demand] = defaultdict(_Demand)
-    for stage, definition in definitions.items():
+    for stage, definition in reversed(definitions.items()):
         iterations = elements(loop.extent for loop in definition.loops)
         copies = Counter(load.source for load in loads[stage])
+        is_rounded = demands[stage].is_rounded or not stage.dtype.startswith("float")
+        is_rounded |= definition.body is not None and definition.body.op in _ROUNDINGS
         for load in loads[stage]:
             demand = demands[load.source]
+            demand.is_rounded |= is_rounded
             reads = iterations / max(elements(load.source.shape), 1)
             demand.reads += reads
             demand.repeats = max(demand.repeats, reads)
@@ -192,8 +220,9 @@ def _in_memory_order(
 
 
 def _with_sources_inlined(
-    definition: Stage, inlined: dict[Stage, Stage], demands: dict[Stage, _Demand]
+    definition: Stage, inlined: dict[Stage, Stage], demands: dict[Stage, _Demand], inverts: bool
 ) -> Stage:
+    """With `inverts`, dividing by a scalar becomes multiplying by its reciprocal."""
     assert definition.body is not None
     rewrite = Rewriter(
         on_load=lambda load: inline(inlined[load.source], load) if load.source in inlined else load
@@ -201,7 +230,9 @@ def _with_sources_inlined(
     # Fuse a multiply into an add only if nothing else sees it. Then every recomputation of a value
     # rounds alike, and `x - max(x)` is exactly 0 at the maximum.
     for expr in postorder([definition.body]):
-        if expr.op in ("add", "sub") and expr.is_float:
+        if expr.op == "div" and expr.is_float and inverts and not expr.args[1].free:
+            rewrite.results[expr] = rewrite(expr.args[0]) * (1 / rewrite(expr.args[1]))
+        elif expr.op in ("add", "sub") and expr.is_float:
             a, b = map(rewrite, expr.args)
             private = [x.op == "load" and demands[x.source].reads <= 1 for x in expr.args]
             if expr.op == "sub" and a.op == b.op == "mul":

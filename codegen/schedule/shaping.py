@@ -20,14 +20,12 @@ def shape_tasks(placement: Placement) -> list[Task]:
     tasks: list[Task] = []
     regions = set()
     repacked: dict[tuple[Stage, int], Stage] = {}
-    for stage, definition in placement.definitions.items():
-        if stage.region is not None:
-            if stage.region not in regions:
-                regions.add(stage.region)
-                tasks.append(Task(stage, (), ()))
+    for task in _unrolled_tasks(placement):
+        if (region := task.stage.region) is not None:
+            if region not in regions:
+                regions.add(region)
+                tasks.append(task)
             continue
-        task = task_for(stage, definition, stage in placement.products)
-        task.layout = placement.layouts.get(stage, ())
         known = len(repacked)
         if not task.is_product:
             task = _with_thin_operands_repacked(task, repacked, placement)
@@ -36,6 +34,30 @@ def shape_tasks(placement: Placement) -> list[Task]:
             tasks.append(task_for(copy, copy))
         tasks.append(task)
     return _with_streams(tasks, placement)
+
+
+def _unrolled_tasks(placement: Placement) -> list[Task]:
+    """Where every reader unrolls a temporary's short axes, so does its own task, and those axes go first."""
+    tasks = []
+    walked: set[tuple[Stage, int]] = set()  # the axes that some reader does not unroll
+    for stage, definition in reversed(placement.definitions.items()):
+        if stage.region is not None:
+            tasks.append(Task(stage, (), ()))
+            continue
+        short = [
+            axis
+            for axis, at in enumerate(definition.at)
+            if at in definition.loops and is_small(stage.shape[axis])
+        ]
+        is_thin = stage in placement.temporaries and not any((stage, axis) in walked for axis in short)
+        task = task_for(stage, definition, stage in placement.products, is_thin)
+        if len(task.writes) > 1 and is_thin:
+            order = placement.layouts.get(stage, range(len(stage.shape)))
+            placement.layouts[stage] = tuple(sorted(order, key=lambda axis: axis not in short))
+        task.layout = placement.layouts.get(stage, ())
+        walked.update((x.source, axis) for x in task.loads for axis, at in enumerate(x.at) if free_in(at))
+        tasks.append(task)
+    return tasks[::-1]
 
 
 def commits(
@@ -47,10 +69,12 @@ def commits(
     return [replace(task_for(cell, definition), is_commit=True, checks=checks) for cell, definition in writes]
 
 
-def task_for(stage: Stage, definition: Stage, is_product: bool = False) -> Task:
+def task_for(stage: Stage, definition: Stage, is_product: bool = False, is_thin: bool = False) -> Task:
     assert definition.body is not None
     short = [loop for loop in definition.loops if is_small(loop.extent)]
-    is_sweep = definition.combine and not definition.base and len(definition.loops) - len(short) >= 2
+    is_sweep = (
+        (definition.combine or is_thin) and not definition.base and len(definition.loops) - len(short) >= 2
+    )
     if is_product or not is_sweep or elements(loop.extent for loop in short) > SMALL:
         short = []
     # Numbering loops by depth gives tasks over one space the same indices, and so shared expressions.

@@ -40,6 +40,13 @@ def add_negation(node: Variable) -> Variable | None:
     return None
 
 
+@rewrite(ops.Add)
+def add_to_itself(node: Variable) -> Variable | None:
+    """x + x = 2 x, as in the gradient of x * x. A factor can leave a sum."""
+    x, y = node.inputs
+    return x * 2 if x is y and node.dtype in FLOATS else None
+
+
 @rewrite(ops.Sub)
 def subtract_negation(node: Variable) -> Variable | None:
     """x - (-y) = x + y."""

@@ -89,6 +89,53 @@ def test_the_tsne_gradient_is_three_sweeps(form, rng):
     assert f.stats.scratch_bytes < 1000 * 1000
 
 
+@pytest.mark.parametrize("form", [gram, difference])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_normaliser_and_the_gradient_of_its_log_share_a_sweep(form, masked, rng):
+    def build(Y):
+        k = 1 / (1 + form(Y, Y))
+        log_z = T.log(T.sum(T.switch(T.eye(Y.shape[0]), 0, k) if masked else k))
+        return [log_z, T.grad(log_z, Y)]
+
+    Y = rng.standard_normal((700, 2))
+    f = compiled(build, Y)
+    assert_same(f(Y), compiled(build, Y, mode="numpy")(Y), slack=10)
+    assert sweeps(f) == 1
+
+
+def test_factors_stay_in_a_sum_whose_terms_need_them():
+    def build(x):
+        k = T.exp(-(x[:, None] + x))
+        return [T.sum((k / k.sum()) ** 2), T.sum(1e-30 * (1e-5 / k) * (1e-5 / k))]
+
+    assert_matches_oracle(build, np.full(400, 30, "float32"), slack=10)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_an_empty_sum_is_zero_whatever_its_factor(symbolic):
+    def build(x, y):
+        return T.grad(T.log(T.exp(x[:, None] * y).sum()), x)
+
+    assert_matches_oracle(build, np.ones(400), np.ones(0), symbolic=symbolic)
+
+
+def test_a_pairwise_quotient_that_is_rounded_is_exact():
+    x = np.arange(0.0, 49 * 400, 49)
+    assert_matches_oracle(lambda x, width: T.floor((x[:, None] + x) / width).sum(), x, np.array(49.0))
+
+
+@pytest.mark.parametrize("d", [1, 2, 3])
+def test_forces_between_neighbours_are_one_sweep_in_registers(d, instruction_set, rng):
+    def build(Y, anchors, neighbours):
+        gaps = Y[:, None] - anchors[neighbours]
+        return T.grad(T.log1p((gaps * gaps).sum(axis=2)).sum(), Y)
+
+    arrays = *rng.standard_normal((2, 3000, d), "float32"), rng.integers(-3000, 3000, (3000, 45))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), compiled(build, *arrays, mode="numpy")(*arrays), slack=5)
+    assert (sweeps(f), "sub_" in f.explain("loops")) == (1, False)
+
+
 def test_layer_norm_and_its_update_are_one_pass_over_the_rows(rng):
     X, gain = sg.shared(rng.standard_normal((2000, 500))), sg.shared(np.ones(500))
     centred = X - X.mean(axis=1, keepdims=True)
