@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, overload
 
 from symgraph.autodiff.backpropagation import backpropagate
+from symgraph.graph.composite import Composite
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Variable, constant, rejection
 from symgraph.ops.base import as_variable, convert
@@ -40,7 +41,8 @@ def grad(
         )
     if return_disconnected.lower() not in ("zero", "none"):
         raise ValueError(f'return_disconnected must be "zero" or "None", not {return_disconnected!r}')
-    targets: list[Any] = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
+    wanted: list[Any] = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
+    targets = [x.data if isinstance(x, Composite) else x for x in wanted]
     for x in targets:
         if not isinstance(x, Variable):
             raise TypeError(f"wrt must hold symbolic variables, not {type(x).__name__}")
@@ -49,7 +51,7 @@ def grad(
     seeds = _seeds(cost, known_grads or {})
     found = backpropagate(seeds, targets, set(consider_constant or ()), fixed=set(known_grads or ()))
     ancestors = set(toposort(seeds, inputs_of=_connected_inputs)) if len(found) < len(targets) else found
-    results: list[Variable | None] = []
+    results: list[Any] = []
     for x in targets:
         if x not in ancestors and disconnected_inputs != "ignore":
             error = rejection("the cost does not depend on {0}", x, kind=DisconnectedInputError)
@@ -58,7 +60,10 @@ def grad(
             warnings.warn(str(error), stacklevel=2)
         gives_none = x not in ancestors and return_disconnected.lower() == "none"
         results.append(None if gives_none else found.get(x) or filled_like(0, x))
-    return results[0] if isinstance(wrt, Variable) else tuple(results) if isinstance(wrt, tuple) else results
+    results = [
+        x.with_data(g) if g and isinstance(x, Composite) else g for x, g in zip(wanted, results, strict=True)
+    ]
+    return results if isinstance(wrt, list) else tuple(results) if isinstance(wrt, tuple) else results[0]
 
 
 def _seeds(cost: Variable | None, known_grads: Mapping[Variable, Any]) -> dict[Variable, Variable]:

@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from symgraph.compile.composites import Packing
 from symgraph.compile.definition import Definition, Pairs, conformed, define
 from symgraph.compile.evaluator import NumpyProgram
 from symgraph.compile.nan_guard import FoundNaN, explanation, guarded
 from symgraph.compile.profiling import Profile
 from symgraph.configuration import MODES, config
+from symgraph.graph.composite import Composite, by_parts
 from symgraph.graph.origin import current_origin
 from symgraph.graph.serialize import VERSION, check_version
 from symgraph.graph.shared import SharedVariable, convert
+from symgraph.graph.traversal import leaves
 from symgraph.graph.variable import Array, Variable
 from symgraph.ops.base import as_variable, normal_axes
 
@@ -60,6 +63,7 @@ class Function:
         name: str | None,
         profile: bool = False,
         nan_guard: bool = False,
+        packing: Packing | None = None,
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
         self.name, self.mode, self._flushes = name, mode, config.flush_denormals
@@ -68,7 +72,7 @@ class Function:
         self._updated = [position for position, option in enumerate(inputs) if option.update is not None]
         self._entry: Callable[..., Any] = _decline
         self._program: NativeProgram | NumpyProgram
-        self._nan_guard = nan_guard
+        self._nan_guard, self._packing = nan_guard, packing
         self.profile: Profile | None = None
         if profile and mode != "llvm":
             raise ValueError(f'profile=True times native kernels, so it needs mode="llvm", not {mode!r}')
@@ -93,6 +97,8 @@ class Function:
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         program = self._program
         try:
+            if self._packing:
+                args, kwargs = self._packing.arguments(args, kwargs)
             arguments = self._arguments(args, kwargs)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{error}\n  called at {current_origin().with_source()}") from None
@@ -106,6 +112,8 @@ class Function:
                 option.value.set_value(result.pop())
             else:
                 self._inputs[position] = replace(option, value=result.pop())
+        if self._packing:
+            return self._packing.results(result)
         if isinstance(self._layout, list):
             return dict(zip(self._layout, result, strict=True))
         if isinstance(program, NumpyProgram) or self._updated:
@@ -183,6 +191,7 @@ class Function:
             self._flushes,
             self.profile is not None,
             self._nan_guard,
+            self._packing and self._packing.stored(),
         )
 
 
@@ -197,13 +206,15 @@ def load_function(
     flushes: bool,
     profile: bool = False,
     nan_guard: bool = False,
+    packed: Any = None,
 ) -> Function:
     """Stored pickles name this function: keep it where it is."""
     check_version(version)
     inputs = [In(**option) for option in options]
     with config.change_flags(flush_denormals=flushes):
         definition = Definition([x.variable for x in inputs], outputs, dict(updates))
-        return Function(definition, inputs, layout, mode, name, profile, nan_guard)
+        packing = packed and Packing([In(**option) for option in packed[0]], *packed[1:])
+        return Function(definition, inputs, layout, mode, name, profile, nan_guard, packing)
 
 
 def function(
@@ -238,9 +249,16 @@ def function(
     layout: str | list[str] = "list" if outputs is None or isinstance(outputs, list | tuple) else "single"
     if isinstance(outputs, Mapping):
         layout, outputs = list(outputs), list(outputs.values())
-    results = [as_variable(x) for x in ([outputs] if layout == "single" else outputs or ())]
+    outputs, packing = [outputs] if layout == "single" else outputs or (), None
+    if any(isinstance(x, Composite) for x in [*outputs, *(option.variable for option in options)]):
+        packing = Packing(options, outputs, layout)
+        options, outputs, layout = packing.flat_inputs(), packing.flat_outputs(), "list"
+    results = [as_variable(x) for x in outputs]
     results += [conformed(as_variable(x.update), x.variable, "In") for x in options if x.update is not None]
     variables = [option.variable for option in options]
-    definition = define(variables, results, updates, givens, no_default_updates, on_unused_input or "raise")
+    graph, on_unused = (results, by_parts(updates), by_parts(givens), no_default_updates), on_unused_input
+    definition = define(variables, *graph, "ignore" if packing else on_unused or "raise")
+    if packing:
+        define(packing.required(leaves(definition.results)), *graph, on_unused or "raise")
     nan_guard = config.nan_guard if nan_guard is None else nan_guard
-    return Function(definition, options, layout, mode, name, bool(profile), nan_guard)
+    return Function(definition, options, layout, mode, name, bool(profile), nan_guard, packing)

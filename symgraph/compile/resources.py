@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from symgraph.configuration import config
+from symgraph.ops.sparse import LAST_FACTORS
 
 
 class MemoryStats(NamedTuple):
@@ -27,6 +28,7 @@ def free_resources() -> None:
     from codegen.runtime.arenas import ARENAS
 
     ARENAS.free()
+    LAST_FACTORS.clear()
 
 
 def cache_contents() -> tuple[Path, list[Path]]:

@@ -5,6 +5,7 @@ Stored pickles name the `load_*` functions and `dict`, and nothing else of ours:
 
 import copyreg
 from dataclasses import fields
+from importlib import import_module
 from typing import Any
 
 from symgraph.graph.origin import Origin
@@ -48,6 +49,11 @@ def load_shared(tensor_type: TensorType, name: str | None, value: Array) -> Shar
     variable = SharedVariable(tensor_type, name)
     variable.set_value(value)
     return variable
+
+
+def load_sparse(version: int, parts: list[Variable], name: str | None, in_order: bool) -> Any:
+    check_version(version)
+    return import_module("symgraph.sparse.variable").from_parts(parts, name, in_order)
 
 
 def load_record(version: int, name: str, parameters: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Variables that keep a value between calls."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ def shared(
     """A variable that holds `value`. Its dtype and rank are fixed; a Python float takes `config.floatX`."""
     if isinstance(value, Variable):
         raise TypeError(f"shared() needs a value, not the symbolic variable {value}")
+    if hasattr(value, "tocsr"):  # one of SciPy's sparse matrices
+        return import_module("symgraph.sparse").shared(value, name)  # type: ignore[no-any-return]
     array = np.asarray(value, dtype_name(None) if type(value) is float else None)
     if shape is None and broadcastable is None:
         shape = (None,) * array.ndim

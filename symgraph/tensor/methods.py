@@ -5,6 +5,7 @@ from typing import Any
 
 from symgraph.compile.function import function
 from symgraph.configuration import config
+from symgraph.graph.composite import Composite
 from symgraph.graph.operators import METHODS
 from symgraph.graph.variable import Variable
 from symgraph.ops import scalar, views
@@ -50,6 +51,10 @@ def _forward(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: op(*operands)
 
 
+def _binary(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, y: NotImplemented if isinstance(y, Composite) else op(x, y)
+
+
 def _reflected(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, y: op(y, x)
 
@@ -88,7 +93,7 @@ _FUNCTIONS_AS_METHODS = {
 
 def attach() -> None:
     for name, op in _BINARY.items():
-        METHODS[f"__{name}__"], METHODS[f"__r{name}__"] = _forward(op), _reflected(op)
+        METHODS[f"__{name}__"], METHODS[f"__r{name}__"] = _binary(op), _reflected(op)
     METHODS.update({f"__{name}__": _forward(op) for name, op in _UNARY.items()})
     METHODS.update({f"__{name}__": getattr(elementwise, name) for name in ("lt", "le", "gt", "ge")})
     METHODS.update(__pos__=lambda x: x, __getitem__=indexing.getitem, stack=shaping.stack)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
+from symgraph.graph.composite import Composite
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import as_variable, normal_axis, promoted
 from symgraph.ops.reductions import Dot
@@ -17,6 +19,9 @@ __all__ = [
 
 def dot(a: Any, b: Any) -> Variable:
     """`numpy.dot`: the last axis of `a` against the second last of `b`."""
+    if _has_sparse(a, b):
+        product: Variable = import_module("symgraph.sparse").dot(a, b)
+        return product
     x, y = promoted(a, b)
     if x.ndim == 0 or y.ndim == 0:
         return x * y
@@ -25,6 +30,8 @@ def dot(a: Any, b: Any) -> Variable:
 
 def matmul(a: Any, b: Any) -> Variable:
     """`numpy.matmul`: the axes before the last two are a batch, and broadcast."""
+    if _has_sparse(a, b):
+        return dot(a, b)
     x, y = promoted(a, b)
     if x.ndim == 0 or y.ndim == 0:
         raise rejection("cannot matmul {0} by {1}: use * for a scalar", x, y)
@@ -34,6 +41,10 @@ def matmul(a: Any, b: Any) -> Variable:
         return squeeze(matmul(x[None], y), -2)
     rank = max(x.ndim, y.ndim)
     return Dot()(shape_padleft(x, rank - x.ndim), shape_padleft(y, rank - y.ndim))
+
+
+def _has_sparse(*operands: Any) -> bool:
+    return any(isinstance(x, Composite) or hasattr(x, "tocsr") for x in operands)
 
 
 def outer(x: Any, y: Any) -> Variable:

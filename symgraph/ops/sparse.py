@@ -1,0 +1,69 @@
+"""The two things that sparse matrices need beyond gathers and scatters."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
+from symgraph.graph.variable import Array, Variable
+from symgraph.ops.host import HostOp
+from symgraph.ops.reductions import Sum
+from symgraph.ops.views import Identity
+
+# The last matrix and its factors. A gradient, or the next step of a loop, solves with the same one.
+LAST_FACTORS: dict[str, tuple[list[Array], Any]] = {}
+
+
+@dataclass(frozen=True)
+class SameSizes(Identity):
+    """SameSizes(x, a, b) is `x`, and requires that the sizes `a` and `b` are equal."""
+
+    problem: str
+    size_inputs = slice(1, None)
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        sizes.same(inputs[1].value, inputs[2].value, self.problem.replace("{", "{{").replace("}", "}}"))
+        return inputs[0].shape
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class SparseSolve(HostOp):
+    """SparseSolve(b, data, rows, columns), by SuperLU."""
+
+    transposed: bool = False
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def evaluate(self, *values: Array) -> Any:
+        b, data, rows, columns = values
+        if b.size == 0 or not np.isfinite(data).all():
+            return np.full(b.shape, np.nan)
+        return _factors(len(b), data, rows, columns).solve(b, "NT"[self.transposed])
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        data, rows, columns = node.inputs[1:]
+        adjoint = SparseSolve(not self.transposed)(g, data, rows, columns)
+        if position == 0:
+            return adjoint
+        rows, columns = (columns, rows) if self.transposed else (rows, columns)
+        terms = adjoint[rows] * node[columns]
+        return -(Sum((1,))(terms) if node.ndim == 2 else terms)
+
+
+def _factors(size: int, *entries: Array) -> Any:
+    data, rows, columns = entries
+    known, factors = LAST_FACTORS.get(data.dtype.name, ([], None))
+    if factors is None or factors.shape[0] != size or not all(map(np.array_equal, known, entries)):
+        matrix = import_module("scipy.sparse").csc_array((data, (rows, columns)), (size, size))
+        try:
+            factors = import_module("scipy.sparse.linalg").splu(matrix)
+        except RuntimeError as error:
+            raise RuleError(f"cannot solve for {{0}}: {error}".lower(), np.linalg.LinAlgError) from None
+        LAST_FACTORS[data.dtype.name] = [x.copy() for x in entries], factors
+    return factors

@@ -1,0 +1,58 @@
+"""Where a sparse matrix has entries."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import symgraph.tensor as T
+from symgraph.graph.variable import Variable
+from symgraph.ops.sorting import SearchSorted
+from symgraph.ops.views import sizes_of
+
+
+def extent(size: Variable | int) -> Variable:
+    """An empty tensor of this length. As a length, a size is compiled as a literal until it changes."""
+    return T.zeros((size, 0), "int8")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Entry k is at (rows[k], columns[k]), and no place has two. In order, they are sorted as in CSR."""
+
+    rows: Variable
+    columns: Variable
+    height: Variable  # see `extent`
+    width: Variable
+    in_order: bool = True
+
+    @property
+    def shape(self) -> tuple[Variable, Variable]:
+        return sizes_of(self.height)[0], sizes_of(self.width)[0]
+
+    @property
+    def places(self) -> Variable:
+        """The entries' positions in the flattened dense matrix."""
+        return self.rows * self.shape[1] + self.columns
+
+    @cached_property
+    def transposed(self) -> "Pattern":
+        result = Pattern(self.columns, self.rows, self.width, self.height, in_order=False)
+        result.__dict__["transposed"] = self
+        return result
+
+    @cached_property
+    def sorted(self) -> tuple["Pattern", Variable]:
+        """This pattern in order, and the entries that go to each place of it."""
+        order = T.argsort(self.places)
+        return Pattern(self.rows[order], self.columns[order], self.height, self.width), order
+
+    def first_entry(self, rows: Variable) -> Variable:
+        """Where these rows start, in a pattern that is in order."""
+        return SearchSorted()(self.rows, rows)
+
+
+def distinct(places: Variable, height: Variable, width: Variable) -> tuple[Pattern, Variable]:
+    """The pattern with an entry at each of these places, and the entry that each of them is."""
+    ordered = T.sort(places)
+    kept = ordered[T.neq(ordered, T.concatenate([[-1], ordered])[:-1])]
+    columns = sizes_of(width)[0]
+    return Pattern(kept // columns, kept % columns, height, width), SearchSorted()(kept, places)
