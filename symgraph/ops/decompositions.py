@@ -1,0 +1,161 @@
+"""Eigenvalues, singular values, QR and the matrix exponential."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import PLAIN, Dims, Sizes
+from symgraph.graph.variable import Array, Variable
+from symgraph.ops.host import Assert
+from symgraph.ops.matrices import MatrixOp, failure, folded, mT, on_diagonal, side, triangle
+from symgraph.ops.scalar import Eq, Switch, ZeroDiv
+from symgraph.ops.solvers import Cotangents, SolveTriangular
+from symgraph.ops.views import Concatenate, filled_like, sizes_of
+
+
+@dataclass(frozen=True)
+class Decomposition(MatrixOp):
+    def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
+        raise NotImplementedError(self.name)
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        (a,) = matrices
+        if not np.isfinite(a).all():  # LAPACK's iterations may never end on these
+            return [np.full(shape, np.nan) for shape in self.cores(PLAIN, a.shape)]
+        try:
+            return self.scipys(import_module("scipy.linalg"), a)
+        except np.linalg.LinAlgError as error:
+            raise failure(f"cannot decompose {{0}}: {error}") from None
+
+
+def _row(v: Variable) -> Variable:
+    return v[..., None, :]
+
+
+def _off_diagonal_quotient(x: Variable, y: Variable) -> Variable:
+    """Zero wins, so equal eigenvalues are harmless unless the cost tells their vectors apart."""
+    return ZeroDiv(Switch(on_diagonal(x), 0, x), Switch(on_diagonal(x), 1, y))
+
+
+def _leading_columns(g: Variable, count: Variable, option: str) -> Variable:
+    """The columns past the matrix's rank are any basis of what is left, so they have no derivative."""
+    problem = f"the cost uses columns that are not unique, and so have no gradient; pass {option}"
+    return Assert(problem, "ValueError")(g[..., :count], Eq(g[..., count:], 0))
+
+
+@dataclass(frozen=True)
+class Eigh(Decomposition):
+    """The eigenvalues, rising, then the eigenvectors, from the lower triangle."""
+
+    with_vectors: bool = True
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        n = side(sizes, shapes[0])
+        return [(n,), (n, n)][: 1 + self.with_vectors]
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        return super().each(np.tril(matrices[0]))
+
+    def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
+        found = linalg.eigh(a, eigvals_only=not self.with_vectors, driver="evd", check_finite=False)
+        return found if self.with_vectors else [found]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        values, v = Eigh().results(2, *inputs)
+        terms = [v * _row(gs[0])] if 0 in gs else []
+        if 1 in gs:
+            turn = mT(v) @ gs[1]
+            terms.append(v @ _off_diagonal_quotient((turn - mT(turn)) / 2, _row(values) - values[..., None]))
+        return [folded(sum(terms[1:], terms[0]) @ mT(v), True)]
+
+
+@dataclass(frozen=True)
+class SVD(Decomposition):
+    """The singular values, falling, then u and vt."""
+
+    with_vectors: bool = True
+    full: bool = False
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        ((m, n),) = shapes
+        k = sizes.minimum(m, n)
+        return [(k,), (m, m if self.full else k), (n if self.full else k, n)][: 1 + 2 * self.with_vectors]
+
+    def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
+        found = linalg.svd(a, full_matrices=self.full, compute_uv=self.with_vectors, check_finite=False)
+        return (found[1], found[0], found[2]) if self.with_vectors else [found]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        s, u, vt = replace(self, with_vectors=True).results(3, *inputs)
+        k = sizes_of(s)[-1]
+        bases = {1: u[..., :k], 2: mT(vt)[..., :k]}
+        terms = [(bases[1] * _row(gs[0])) @ mT(bases[2])] if 0 in gs else []
+        for index in sorted(gs.keys() - {0}):  # swapping u and v transposes the matrix, so one rule does both
+            own, other = bases[index], bases[3 - index]
+            g = _leading_columns(gs[1] if index == 1 else mT(gs[2]), k, "full_matrices=False")
+            turn = mT(own) @ g
+            within = _off_diagonal_quotient(turn - mT(turn), _row(s * s) - (s * s)[..., None]) * _row(s)
+            outside = Switch(sizes_of(own)[-2] > k, g - own @ turn, 0)
+            term = (own @ within + ZeroDiv(outside, _row(s))) @ mT(other)
+            terms.append(term if index == 1 else mT(term))
+        return [sum(terms[1:], terms[0])]
+
+
+@dataclass(frozen=True)
+class QR(Decomposition):
+    full: bool = False
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        ((m, n),) = shapes
+        k = m if self.full else sizes.minimum(m, n)
+        return [(m, k), (k, n)]
+
+    def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
+        return linalg.qr(a, mode="full" if self.full else "economic", check_finite=False)  # type: ignore[no-any-return]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        (a,), (q, r) = inputs, self.results(2, *inputs)
+        k = sizes_of(r[..., : sizes_of(a)[-1], :])[-2]
+        gq = _leading_columns(gs.get(0) or filled_like(0, q), k, 'mode="reduced"')
+        gr = triangle(gs.get(1) or filled_like(0, r), lower=False)[..., :k, :]
+        q, square = q[..., :k], r[..., :k, :k]
+        # The columns of a wide matrix past its square are just q.T times themselves.
+        gq += a[..., k:] @ mT(gr[..., k:])
+        lower = triangle(square @ mT(gr[..., :k]) - mT(gq) @ q, True, 0.5)
+        leading = mT(SolveTriangular()(square, mT(gq + q @ (lower + mT(lower)))))
+        return [Concatenate(a.ndim - 1)(leading, q @ gr[..., k:])]
+
+
+@dataclass(frozen=True)
+class Expm(Decomposition):
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return [(side(sizes, shapes[0]),) * 2]
+
+    def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
+        return [linalg.expm(a)]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        """The corner of exp([[A, E], [0, A]]) is the derivative at A in the direction E."""
+        a = mT(inputs[0])
+        n, beside, above = sizes_of(a)[-1], Concatenate(a.ndim - 1), Concatenate(a.ndim - 2)
+        return [self(above(beside(a, gs[0]), beside(filled_like(0, a), a)))[..., :n, n:]]
+
+
+@dataclass(frozen=True)
+class PseudoInverse(Decomposition):
+    rtol: float | None = None
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return [shapes[0][::-1]]
+
+    def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
+        return [linalg.pinv(a, rtol=self.rtol, check_finite=False)]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        """It holds while the rank stays the same (Golub and Pereyra, 1973)."""
+        (a,), p, g = inputs, self(*inputs), mT(gs[0])
+        left, right = g @ p @ mT(p), mT(p) @ (p @ g)
+        return [left - a @ (p @ left) + right - right @ p @ a - mT(p) @ (mT(g) @ mT(p))]

@@ -1,0 +1,176 @@
+"""Solving, inverting and determinants. They all read one LU factorisation, and so do their gradients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dims, Sizes
+from symgraph.graph.variable import Array, Variable
+from symgraph.ops.matrices import MatrixOp, failure, folded, lapack, mT, side, summed_like, triangle
+from symgraph.ops.reductions import Sum
+
+Cotangents = Mapping[int, Variable]
+
+
+@dataclass(frozen=True)
+class LU(MatrixOp):
+    """The factors and pivots of the transpose, which is how LAPACK sees a matrix in C order.
+
+    Its readers take the matrix too, and send their gradients straight there.
+    """
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        n = side(sizes, shapes[0])
+        return [(n, n), (1, n)]
+
+    def dtypes(self, dtype: str) -> dict[int, str]:
+        return {1: "int32"}
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        (a,) = matrices
+        factors, pivots, _ = lapack("getrf", a.dtype)(a.T)
+        return factors.T, pivots[None]
+
+
+def _require_regular(triangular: Array) -> None:
+    if not triangular.diagonal().all():
+        raise failure("{0} is singular")
+
+
+def _solution_shape(sizes: Sizes, a: Dims, b: Dims) -> list[Dims]:
+    return [(sizes.same(side(sizes, a), b[0], "cannot solve {0} for {1}"), b[1])]
+
+
+@dataclass(frozen=True)
+class Solve(MatrixOp):
+    """Solve(a, b, *LU(a))."""
+
+    transposed: bool = False
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return _solution_shape(sizes, shapes[0], shapes[1])
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        _, b, factors, pivots = matrices
+        _require_regular(factors)
+        # The wrapper renumbers the pivots in place while it runs.
+        solution, _ = lapack("getrs", b.dtype)(factors.T, pivots[0].copy(), b, trans=not self.transposed)
+        return [solution]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        a, b, *lu = inputs
+        adjoint, x = Solve(not self.transposed)(a, gs[0], *lu), self(*inputs)
+        outer = x @ mT(adjoint) if self.transposed else adjoint @ mT(x)
+        return summed_like(-outer, a), summed_like(adjoint, b), None, None
+
+
+@dataclass(frozen=True)
+class SolveTriangular(MatrixOp):
+    lower: bool = False
+    transposed: bool = False
+    unit_diagonal: bool = False
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return _solution_shape(sizes, *shapes)
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        a, b = matrices
+        if not self.unit_diagonal:
+            _require_regular(a)
+        options = {"lower": not self.lower, "trans": not self.transposed, "unitdiag": self.unit_diagonal}
+        return lapack("trtrs", a.dtype)(a.T, b, **options)[:1]  # type: ignore[no-any-return]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        a, b = inputs
+        adjoint, x = replace(self, transposed=not self.transposed)(a, gs[0]), self(a, b)
+        outer = x @ mT(adjoint) if self.transposed else adjoint @ mT(x)
+        return summed_like(triangle(-outer, self.lower, not self.unit_diagonal), a), summed_like(adjoint, b)
+
+
+@dataclass(frozen=True)
+class Inverse(MatrixOp):
+    """Inverse(a, *LU(a))."""
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return [shapes[1]]
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        _, factors, pivots = matrices
+        _require_regular(factors)
+        inverse, _ = lapack("getri", factors.dtype)(factors.T, pivots[0].copy(), lwork=64 * len(factors))
+        return [inverse.T]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        turned = mT(self(*inputs))
+        return -(turned @ gs[0] @ turned), None, None
+
+
+def _sign_and_log(factors: Array, pivots: Array) -> tuple[Any, Any]:
+    diagonal, swaps = factors.diagonal(), np.count_nonzero(pivots != np.arange(len(factors)))
+    return np.sign(diagonal).prod() * (-1) ** swaps + 0, np.log(abs(diagonal), dtype=float).sum()
+
+
+@dataclass(frozen=True)
+class Determinant(MatrixOp):
+    """Determinant(a, *LU(a)): its value, its sign and the logarithm of its magnitude."""
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return [(), (), ()]
+
+    def of_nothing(self, cores: Sequence[Dims]) -> Sequence[Any]:
+        return 1, 1, 0
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        sign, logarithm = _sign_and_log(*matrices[1:])
+        # The plain product is exact for small integers, but can overflow on the way.
+        product = abs(matrices[1].diagonal().prod(dtype=float))
+        return sign * (product if 1e-300 < product < np.inf else np.exp(logarithm)), sign, logarithm
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        terms = [gs[0][..., None, None] * Cofactors()(*inputs)] if 0 in gs else []
+        terms += [gs[2][..., None, None] * mT(Inverse()(*inputs))] if 2 in gs else []
+        return sum(terms[1:], terms[0]) if terms else None, None, None
+
+
+@dataclass(frozen=True)
+class Cofactors(Inverse):
+    """The determinant's gradient, which a singular matrix has too."""
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        a, factors, _ = matrices
+        if factors.diagonal().all() or not np.isfinite(a).all():
+            return [Determinant().each(*matrices)[0] * super().each(*matrices)[0].T]
+        u, s, vt = np.linalg.svd(a)
+        others = np.where(np.eye(len(a), dtype=bool), 1, s).prod(1)
+        return [np.linalg.det(u @ vt) * (u * others) @ vt]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        cofactors, turned, rank = self(*inputs), mT(Inverse()(*inputs)), inputs[0].ndim
+        total = Sum((rank - 2, rank - 1))(gs[0] * cofactors)[..., None, None]
+        return total * turned - cofactors @ mT(gs[0]) @ turned, None, None
+
+
+@dataclass(frozen=True)
+class Cholesky(MatrixOp):
+    """The lower factor, from the lower triangle."""
+
+    raises: bool = True  # or else it gives NaN
+
+    def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
+        return [(side(sizes, shapes[0]),) * 2]
+
+    def each(self, *matrices: Array) -> Sequence[Any]:
+        (a,) = matrices
+        factor, info = lapack("potrf", a.dtype)(a.T, lower=False)
+        if info and self.raises and not np.isnan(np.tril(a)).any():
+            raise failure(
+                f"{{0}} is not positive definite: its leading minor of order {info} is not positive"
+            )
+        return [np.full_like(a, np.nan) if info else factor.T]
+
+    def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
+        factor, divide = self(*inputs), SolveTriangular(lower=True, transposed=True)
+        inner = triangle(mT(factor) @ triangle(gs[0], True), True, 0.5)
+        return [folded(divide(factor, mT(divide(factor, inner))), True)]

@@ -1,0 +1,151 @@
+"""Linear algebra, with the arguments of NumPy and SciPy. Axes before the last two are a stack."""
+
+import operator
+from typing import Any
+
+from symgraph.graph.variable import FLOATS, Variable, rejection
+from symgraph.ops import decompositions, solvers
+from symgraph.ops.base import as_variable, convert, promoted
+from symgraph.ops.matrices import mT, on_diagonal
+from symgraph.ops.views import SpecifyShape, broadcast_like, sizes_of
+from symgraph.tensor import arranging
+
+__all__ = [
+    "cho_solve", "cholesky", "det", "eigh", "eigvalsh", "expm", "inv", "matrix_power", "pinv", "qr",
+    "slogdet", "solve", "solve_triangular", "svd", "trace",
+]  # fmt: skip
+
+
+def _floats(*values: Any) -> list[Variable]:
+    """Integers become float64, as in NumPy."""
+    return [x if x.dtype in FLOATS else convert(x, "float64") for x in promoted(*values)]
+
+
+def _matrix(a: Any) -> Variable:
+    (x,) = _floats(a)
+    if x.ndim < 2:
+        raise rejection("{0} is not a matrix", x)
+    return x
+
+
+def _factorised(a: Any) -> list[Variable]:
+    x = _matrix(a)
+    return [x, *solvers.LU().results(2, x)]
+
+
+def _system(a: Any, b: Any) -> tuple[Variable, Variable, Any]:
+    """The matrix, the right-hand side as a matrix, and the key that makes the solution like `b` again."""
+    x, y = _floats(a, b)
+    if y.ndim == 0:
+        raise rejection("the right-hand side {0} must be a vector or a matrix", y)
+    if y.ndim > 1:
+        return _matrix(x), y, ...
+    column = y[:, None]
+    column.name = y.name
+    return _matrix(x), column, (..., 0)
+
+
+def solve(a: Any, b: Any) -> Variable:
+    """The x with `a @ x = b`. `b` is a vector only if it has one axis."""
+    x, y, key = _system(a, b)
+    return solvers.Solve()(x, y, *_factorised(x)[1:])[key]
+
+
+def solve_triangular(
+    a: Any, b: Any, trans: int | str = 0, lower: bool = False, unit_diagonal: bool = False
+) -> Variable:
+    """As `solve`, reading only one triangle of `a`. With `trans="T"`, it solves `a.T @ x = b`."""
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f'trans must be 0, 1, 2, "N", "T" or "C", not {trans!r}')
+    x, y, key = _system(a, b)
+    return solvers.SolveTriangular(bool(lower), trans not in (0, "N"), bool(unit_diagonal))(x, y)[key]
+
+
+def cho_solve(c_and_lower: tuple[Any, bool], b: Any) -> Variable:
+    """`solve(a, b)`, given `(cholesky(a, lower), lower)`."""
+    if not isinstance(c_and_lower, tuple | list) or len(c_and_lower) != 2:
+        raise TypeError("cho_solve takes a pair (factor, lower), as SciPy's does")
+    (x, y, key), lower = _system(c_and_lower[0], b), bool(c_and_lower[1])
+    return solve_triangular(x, solve_triangular(x, y, not lower, lower), lower, lower)[key]
+
+
+def cholesky(a: Any, lower: bool = True, on_error: str = "raise") -> Variable:
+    """The triangular factor, from the same triangle of `a`.
+
+    If `a` is not positive definite the call raises LinAlgError, or with `on_error="nan"` gives NaN.
+    """
+    if on_error not in ("raise", "nan"):
+        raise ValueError(f'on_error must be "raise" or "nan", not {on_error!r}')
+    factor = solvers.Cholesky(on_error == "raise")
+    return factor(_matrix(a)) if lower else mT(factor(mT(_matrix(a))))
+
+
+def inv(a: Any) -> Variable:
+    return solvers.Inverse()(*_factorised(a))
+
+
+def det(a: Any) -> Variable:
+    return solvers.Determinant()(*_factorised(a))
+
+
+def slogdet(a: Any) -> tuple[Variable, Variable]:
+    """The determinant's sign, and the logarithm of its magnitude."""
+    _, sign, logarithm = solvers.Determinant().results(3, *_factorised(a))
+    return sign, logarithm
+
+
+def _lower_triangle(a: Any, UPLO: str) -> Variable:
+    if UPLO not in ("L", "U", "l", "u"):
+        raise ValueError(f'UPLO must be "L" or "U", not {UPLO!r}')
+    return _matrix(a) if UPLO in "Ll" else mT(_matrix(a))
+
+
+def eigh(a: Any, UPLO: str = "L") -> tuple[Variable, Variable]:
+    """The rising eigenvalues, and the eigenvectors as columns, of the symmetric matrix with this triangle."""
+    values, vectors = decompositions.Eigh().results(2, _lower_triangle(a, UPLO))
+    return values, vectors
+
+
+def eigvalsh(a: Any, UPLO: str = "L") -> Variable:
+    return decompositions.Eigh(with_vectors=False)(_lower_triangle(a, UPLO))
+
+
+def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True) -> Any:
+    """`(u, s, vt)`, or the singular values `s` alone."""
+    if not compute_uv:
+        return decompositions.SVD(with_vectors=False)(_matrix(a))
+    s, u, vt = decompositions.SVD(full=bool(full_matrices)).results(3, _matrix(a))
+    return u, s, vt
+
+
+def qr(a: Any, mode: str = "reduced") -> Any:
+    """`(q, r)` in the modes "reduced" and "complete", or `r` alone in the mode "r"."""
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f'mode must be "reduced", "complete" or "r", not {mode!r}')
+    q, r = decompositions.QR(full=mode == "complete").results(2, _matrix(a))
+    return r if mode == "r" else (q, r)
+
+
+def pinv(a: Any, rtol: float | None = None) -> Variable:
+    """Singular values below `rtol` times the largest count as 0; by default, the longer side times eps."""
+    return decompositions.PseudoInverse(rtol)(_matrix(a))
+
+
+def expm(a: Any) -> Variable:
+    return decompositions.Expm()(_matrix(a))
+
+
+def matrix_power(a: Any, n: int) -> Variable:
+    power = operator.index(n)
+    x = inv(a) if power < 0 else as_variable(a)
+    x = SpecifyShape((x.ndim - 1,))(x, sizes_of(_matrix(x))[-2])
+    if power == 0:
+        return broadcast_like(convert(on_diagonal(x), x.dtype), x)
+    result = x
+    for bit in f"{abs(power):b}"[1:]:
+        result = result @ result @ x if bit == "1" else result @ result
+    return result
+
+
+def trace(x: Any, offset: int = 0) -> Variable:
+    return arranging.trace(x, offset, -2, -1)
