@@ -19,6 +19,7 @@ from symgraph.graph.shared import SharedVariable, shared
 from symgraph.graph.variable import Variable
 from symgraph.ops.custom import array_op
 from symgraph.ops.host import Assert, Print
+from symgraph.tensor.checkpoints import scan_checkpoints
 from symgraph.tensor.control import foldl, foldr, ifelse, map, reduce, scan, until
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ __all__ = [
     "memory_stats",
     "reduce",
     "scan",
+    "scan_checkpoints",
     "shared",
     "tensor",
     "until",

@@ -10,6 +10,8 @@ from symgraph.autodiff.derived import (
     hessian,
     hessian_vector_product,
     jacobian,
+    subgraph_grad,
+    undefined_grad,
     zero_grad,
 )
 from symgraph.autodiff.reverse import DisconnectedInputError, grad
@@ -26,6 +28,8 @@ __all__ = [
     "hessian",
     "hessian_vector_product",
     "jacobian",
+    "subgraph_grad",
+    "undefined_grad",
     "verify_grad",
     "zero_grad",
 ]

@@ -1,6 +1,6 @@
 """Derivatives that are built on `grad`, and ways to alter it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from symgraph.autodiff.reverse import grad
@@ -80,6 +80,26 @@ def hessian_vector_product(cost: Variable, wrt: Variables, vectors: Any) -> Any:
     return Lop(grad(cost, _listed(wrt)), wrt, _points(wrt, vectors), disconnected_inputs="ignore")
 
 
+def subgraph_grad(
+    wrt: Sequence[Variable],
+    end: Sequence[Variable],
+    start: Mapping[Variable, Any] | None = None,
+    cost: Variable | None = None,
+    details: bool = False,
+) -> tuple[Any, ...]:
+    """The gradients in `wrt` and in `end`, going no further back than `end`, from `start` and from `cost`.
+
+    With `details`, also the parts that each of those two gives, in `wrt` and then `end`.
+    """
+    if start is None and cost is None:
+        raise TypeError("subgraph_grad needs a cost or start")
+    targets = [*wrt, *end]
+    of_start = None if start is None else grad(None, targets, end, "ignore", known_grads=start)
+    of_cost = None if cost is None else grad(cost, targets, end, "ignore")
+    totals = [sum(parts[1:], parts[0]) for parts in zip(*filter(None, (of_start, of_cost)), strict=True)]
+    return totals[: len(wrt)], totals[len(wrt) :], *([of_start, of_cost] if details else [])
+
+
 def zero_grad(x: Any) -> Variable:
     return gradients.ZeroGrad()(as_variable(x))
 
@@ -87,6 +107,11 @@ def zero_grad(x: Any) -> Variable:
 def disconnected_grad(x: Any) -> Variable:
     """As `zero_grad`, but a variable that is reached only through it counts as disconnected."""
     return gradients.DisconnectedGrad()(as_variable(x))
+
+
+def undefined_grad(x: Any) -> Variable:
+    """`x`. Differentiating through it raises TypeError."""
+    return gradients.UndefinedGrad()(as_variable(x))
 
 
 def grad_clip(x: Any, lower_bound: float, upper_bound: float) -> Variable:

@@ -100,8 +100,20 @@ def define(
         )
         if not defaults:
             _check_leaves(definition, used, on_unused_input)
-            return definition
+            return _without_aliases(definition, used)
         changes |= defaults
+
+
+def _without_aliases(definition: Definition, used: Sequence[Variable]) -> Definition:
+    """Native code must know each storage by one variable. Of several updates to it, the first is made."""
+    originals: dict[Variable, Variable] = {
+        x: x.original for x in used if isinstance(x, SharedVariable) and x.original
+    }
+    merged = definition.with_results(substitute(definition.results, originals)) if originals else definition
+    updates: dict[SharedVariable, Variable] = {}
+    for target, value in merged.updates.items():
+        updates.setdefault(target.original or target, value)
+    return Definition(merged.inputs, merged.outputs, updates)
 
 
 def _default_updates(

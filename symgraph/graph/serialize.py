@@ -56,6 +56,12 @@ def load_sparse(version: int, parts: list[Variable], name: str | None, in_order:
     return import_module("symgraph.sparse.variable").from_parts(parts, name, in_order)
 
 
+def load_alias(original: SharedVariable, name: str | None) -> SharedVariable:
+    alias = original.clone()
+    alias.name = name
+    return alias
+
+
 def load_record(version: int, name: str, parameters: dict[str, Any]) -> Any:
     """An op, or a structure that an op holds."""
     check_version(version)
@@ -79,7 +85,7 @@ def load_graph(
 
 def _reduce_variable(variable: Variable) -> Any:
     if variable.op is None:
-        return load_input, (variable.type, variable.name)
+        return load_input, (variable.type, variable.name), _attributes(variable)
     order = toposort([variable])
     leaves = {node.serial: node for node in order if node.op is None}
     rows = [
@@ -95,7 +101,7 @@ def _reduce_variable(variable: Variable) -> Any:
         for x in order
         if x.op is not None
     ]
-    return load_graph, (VERSION, _SCOPE, leaves, rows)
+    return load_graph, (VERSION, _SCOPE, leaves, rows), _attributes(variable)
 
 
 def parameters_of(op: Any) -> dict[str, Any]:
@@ -104,7 +110,15 @@ def parameters_of(op: Any) -> dict[str, Any]:
 
 def _reduce_shared(x: SharedVariable) -> Any:
     # The default update refers back to the variable, so it is state, set once the variable exists.
-    return load_shared, (x.type, x.name, x.cell[0]), (None, {"default_update": x.default_update})
+    state = _attributes(x), {"default_update": x.default_update}
+    if x.original:
+        return load_alias, (x.original, x.name), state
+    return load_shared, (x.type, x.name, x.cell[0]), state
+
+
+def _attributes(x: Variable) -> dict[str, Any] | None:
+    """The tag, and what else the user has set. Our own caches start with an underscore."""
+    return {name: value for name, value in vars(x).items() if not name.startswith("_")} or None
 
 
 def register_with_pickle() -> None:

@@ -13,13 +13,20 @@ _ALIGNMENT = 64  # a vector load that straddles two cache lines costs two
 class SharedVariable(Variable):
     """A leaf whose value lives in `cell`, which compiled functions read and update."""
 
-    __slots__ = ("cell", "default_update")
+    __slots__ = ("cell", "default_update", "original")
 
     def __init__(self, type: TensorType, name: str | None = None) -> None:
         super().__init__(type, name=name)
         # [the array, whether the user may hold it too]. Native code reads both items.
         self.cell: list[Any] = [None, False]
         self.default_update: Variable | None = None
+        self.original: SharedVariable | None = None  # of a clone: the variable whose cell it uses
+
+    def clone(self) -> "SharedVariable":
+        """Another variable on the same storage, with no default update."""
+        alias = SharedVariable(self.type, self.name)
+        alias.cell, alias.original = self.cell, self.original or self
+        return alias
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Array:
         """A copy of the value; with `borrow`, the array itself, which later updates may overwrite."""

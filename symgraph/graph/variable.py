@@ -196,6 +196,10 @@ class Variable(Operators):
         node.origin = self.origin
         return node
 
+    def clone(self) -> Variable:
+        """A new input of this type and name."""
+        return self.type(self.name)
+
     def __bool__(self) -> bool:
         if self.op is not None and self.op.is_predicate:
             raise TypeError(
@@ -237,6 +241,9 @@ class Constant(Variable):
     def operand(self) -> Operand:
         is_size = self.ndim == 0 and self.dtype in INTEGERS
         return Operand(self.data.shape, int(self.data) if is_size else UNKNOWN)
+
+    def clone(self) -> Constant:
+        return Constant(self.data, self.name, self.exact)
 
     def __repr__(self) -> str:
         return str(self.data) if self.name is None and self.ndim == 0 else super().__repr__()

@@ -1,10 +1,12 @@
 """What all elementwise ops share: promotion, broadcasting and its adjoint. The rows are in `scalar`."""
 
+import copyreg
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from symgraph.graph.serialize import VERSION, load_record
 from symgraph.graph.sizes import Dims, Operand, Sizes, padded
 from symgraph.graph.variable import FLOATS, Array, Constant, Op, Variable, rejection
 from symgraph.ops.base import as_variable, convert
@@ -104,6 +106,9 @@ class Elemwise(Op):
             case Kind.TEST if any(isinstance(x, Constant) and not fits(x.exact or 0, dtype) for x in inputs):
                 return "float64" if "uint64" in [x.dtype for x in inputs] else "int64", False
         return dtype, weak
+
+
+copyreg.pickle(Elemwise, lambda op: (load_record, (VERSION, op.name, {})))  # models hold their `T.tanh`
 
 
 def _may_be_broadcast(x: Variable, node: Variable) -> bool:

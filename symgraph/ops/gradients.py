@@ -1,8 +1,9 @@
 """The identity, with an altered gradient."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-from symgraph.graph.variable import Variable
+from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.scalar import Maximum, Minimum
 from symgraph.ops.views import Identity
 
@@ -33,3 +34,19 @@ class GradScale(Identity):
 
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         return g * self.factor
+
+
+@dataclass(frozen=True)
+class UndefinedGrad(Identity):
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        raise rejection("the gradient through {0} was declared undefined", node.inputs[0], kind=TypeError)
+
+
+@dataclass(frozen=True)
+class ReplacedGrad(Identity):
+    """ReplacedGrad(y, *xs) is `y`, whose gradient in the xs is `rule(g, xs)`: a variable or None for each."""
+
+    rule: Callable[[Variable, Sequence[Variable]], Sequence[Variable | None]] = field(repr=False)
+
+    def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
+        return self.rule(g, node.inputs[1:])[position - 1] if position else None

@@ -35,6 +35,7 @@ class Loop:
         outputs: Sequence[Variable],
         stops: Sequence[Variable] = (),
         belongs_to_step: Callable[[Variable], bool] = lambda node: False,
+        varying_shapes: bool = False,
         **options: Any,
     ) -> None:
         """`sequences` maps placeholders to values, and `carries` to their first and next values.
@@ -70,7 +71,9 @@ class Loop:
             *(first for first, _ in carries.values()),
             *outer,
         ]
-        _require_fixed_sizes(self.body)
+        self.varying_size = _varying_size(self.body)  # with one, the body cannot be a Scan's
+        if self.varying_size and not varying_shapes:
+            _refuse(self.body, self.varying_size)
 
     def result(self, kind: str, value: Variable) -> Variable:
         return Scan(self.body, kind, value).apply(self.inputs)
@@ -82,15 +85,18 @@ class Loop:
         return [self.result("final", carry) for carry in self.body.carries]
 
 
-def _require_fixed_sizes(body: Body) -> None:
-    for node in body.sizes:
-        if not is_size_arithmetic(node) or node in (body.step, *body.sequences, *body.carries):
-            user = next(x for x in body.order if x.op and x not in body.sizes and _uses_size(x, node))
-            with inheriting(user.origin):
-                raise rejection(
-                    "inside scan, a shape cannot depend on {0}, which varies by step",
-                    node,
-                )
+def _varying_size(body: Body) -> Variable | None:
+    varying = (body.step, *body.sequences, *body.carries)
+    return next((node for node in body.sizes if not is_size_arithmetic(node) or node in varying), None)
+
+
+def _refuse(body: Body, size: Variable) -> None:
+    user = next(x for x in body.order if x.op and x not in body.sizes and _uses_size(x, size))
+    with inheriting(user.origin):
+        raise rejection(
+            "without varying_shapes=True, a shape inside scan cannot depend on {0}, which varies by step",
+            size,
+        )
 
 
 def _uses_size(user: Variable, size: Variable) -> bool:

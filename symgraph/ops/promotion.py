@@ -20,6 +20,8 @@ def common_type(operands: Sequence[Variable]) -> tuple[str, bool]:
         return config.floatX, True
     if dtype is None:
         return _result_type(*(x.dtype for x in weak)), True
+    if dtype == "bool":  # `1 - mask` is no wider than the mask was
+        return "int64", True
     if dtype in INTEGERS and (dtype == "uint64" or all(isinstance(x, Constant) for x in weak)):
         return dtype, False
     # A size may not fit a narrow integer, and nothing could say so at run time.

@@ -41,10 +41,12 @@ class Sort(HostOp):
 
 @dataclass(frozen=True)
 class SearchSorted(ArgSort):
-    """SearchSorted(edges, values): how many of the sorted edges are below each value."""
+    """SearchSorted(edges, values): how many of the sorted edges are below each value, or not above it."""
+
+    side: str = "left"
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return inputs[1].shape
 
     def evaluate(self, *values: Array) -> Any:
-        return np.searchsorted(values[0], values[1])
+        return np.searchsorted(values[0], values[1], "right" if self.side == "right" else "left")

@@ -8,12 +8,14 @@ from symgraph.tensor import (
     aliases,
     arranging,
     constructors,
+    counting,
     creation,
     cumulative,
     einstein,
     elementwise,
     fft,
     indexing,
+    inspection,
     linalg,
     masks,
     methods,
@@ -25,21 +27,25 @@ from symgraph.tensor import (
     reductions,
     shaping,
     signal,
+    special,
 )
 from symgraph.tensor.aliases import *
 from symgraph.tensor.arranging import *
 from symgraph.tensor.constructors import *
+from symgraph.tensor.counting import *
 from symgraph.tensor.creation import *
 from symgraph.tensor.cumulative import *
 from symgraph.tensor.einstein import *
 from symgraph.tensor.elementwise import *
 from symgraph.tensor.indexing import *
+from symgraph.tensor.inspection import *
 from symgraph.tensor.masks import *
 from symgraph.tensor.names import *
 from symgraph.tensor.ordering import *
 from symgraph.tensor.products import *
 from symgraph.tensor.reductions import *
 from symgraph.tensor.shaping import *
+from symgraph.tensor.special import *
 
 __all__ = [
     "Lop",
@@ -70,5 +76,8 @@ __all__ += ordering.__all__
 __all__ += cumulative.__all__
 __all__ += einstein.__all__
 __all__ += masks.__all__
+__all__ += counting.__all__
+__all__ += inspection.__all__
+__all__ += special.__all__
 
 methods.attach()

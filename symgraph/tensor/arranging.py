@@ -141,10 +141,10 @@ def _matrix_sizes(x: Variable) -> tuple[Variable, Variable]:
     return sizes_of(x)[-2], sizes_of(x)[-1]
 
 
-def fill_diagonal(a: Any, val: Any) -> Variable:
-    """A copy of the matrix `a` with the scalar `val` on its diagonal."""
+def fill_diagonal(a: Any, val: Any, offset: Any = 0) -> Variable:
+    """A copy of the matrix `a` with the scalar `val` on its diagonal, or on one that far above it."""
     x = as_variable(a)
-    return scalar.Switch(eye(*_matrix_sizes(x), dtype="bool"), convert(as_variable(val), x.dtype), x)
+    return scalar.Switch(eye(*_matrix_sizes(x), offset, "bool"), convert(as_variable(val), x.dtype), x)
 
 
 def tril(m: Any, k: Any = 0) -> Variable:

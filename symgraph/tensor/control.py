@@ -17,6 +17,7 @@ from symgraph.ops.promotion import common_type
 from symgraph.ops.random import Key, Threefry
 from symgraph.ops.views import SpecifyShape, sizes_of, with_static_shape
 from symgraph.tensor.hoisting import hoist_from_step
+from symgraph.tensor.stepping import SteppedLoop
 from symgraph.tensor.windows import with_windows_as_gathers
 
 Updates = dict[Variable, Variable]
@@ -43,17 +44,20 @@ def scan(
     allow_gc: bool | None = None,
     strict: bool = False,
     return_list: bool = False,
+    *,
+    varying_shapes: bool = False,
 ) -> tuple[Any, Updates]:
     """Call `fn` on each item of the sequences, the earlier values of the outputs, and the non-sequences.
 
     Returns each output at every step, and the updates that the steps made to shared variables.
     `mode`, `profile`, `allow_gc` and `strict` were Theano's tuning options, and change no result.
+    `varying_shapes` allows a step such as `x[:t].sum()`; Python then calls each step in turn.
     """
     step = TensorType("int64", ())("step")
-    steps, items = _sequences(_listed(sequences), n_steps, go_backwards)
-    states = [_State.of(info) for info in _listed(outputs_info)]
+    steps, items = _sequences(listed(sequences), n_steps, go_backwards)
+    states = [_State.of(info) for info in listed(outputs_info)]
     earlier = [state.past[tap] for state in states if state for tap in state.taps]
-    outputs, updates, stops = _returned(fn(*items, *earlier, *_listed(non_sequences)))
+    outputs, updates, stops = step_results(fn(*items, *earlier, *listed(non_sequences)))
     if states and len(states) != len(outputs):
         raise rejection(f"the step returns {len(outputs)} outputs, but outputs_info has {len(states)} items")
     carries: dict[Variable, tuple[Variable, Variable]] = {}
@@ -78,22 +82,18 @@ def scan(
     def stays(node: Variable) -> bool:
         return node.serial > step.serial and not isinstance(node.op, Key)
 
+    def looped(carries: Any, outputs: Any, stops: Any = (), **options: Any) -> Loop | SteppedLoop:
+        loop = Loop(steps, step, items, carries, outputs, stops, stays, varying_shapes, **options)
+        return SteppedLoop(loop.body, loop.inputs) if loop.varying_size else loop
+
     if stops:
         count = placeholder(step)
         counting = {count: (constant(0, dtype="int64"), step + 1)} | carries
-        steps = Loop(steps, step, items, counting, [], stops, stays).finals()[0]
+        steps = looped(counting, [], stops).finals()[0]
         items = {x: _exactly(sequence, steps) for x, sequence in items.items()}
     items, carries, outputs = hoist_from_step(step, items, carries, outputs)
-    loop = Loop(
-        steps,
-        step,
-        items,
-        carries,
-        outputs,
-        (),
-        stays,
-        gradient_steps=None if truncate_gradient < 0 else truncate_gradient,
-    )
+    gradient_steps = None if truncate_gradient < 0 else truncate_gradient
+    loop = looped(carries, outputs, gradient_steps=gradient_steps)
     results, finals = loop.histories(), loop.finals()
     for result in results:
         result.name = name
@@ -101,7 +101,7 @@ def scan(
     return returned, dict(zip(updates, finals[len(finals) - len(updates) :], strict=True))
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
@@ -118,7 +118,7 @@ def _sequences(given: list[Any], n_steps: Any, backwards: bool) -> tuple[Variabl
         sequence = as_variable(item["input"] if isinstance(item, Mapping) else item)
         if sequence.ndim == 0:
             raise rejection("the sequence {0} has no axis to loop over", sequence, kind=TypeError)
-        taps = _listed(item.get("taps")) or [0] if isinstance(item, Mapping) else [0]
+        taps = listed(item.get("taps")) or [0] if isinstance(item, Mapping) else [0]
         low, high = min(0, *taps), max(0, *taps)
         shifted += [sequence[tap - low : tap - high or None] if high > low else sequence for tap in taps]
     if n_steps is None and not shifted:
@@ -138,7 +138,7 @@ class _State:
     @staticmethod
     def of(info: Any) -> "_State | None":
         initial, taps = (
-            (info.get("initial"), _listed(info.get("taps"))) if isinstance(info, Mapping) else (info, [])
+            (info.get("initial"), listed(info.get("taps"))) if isinstance(info, Mapping) else (info, [])
         )
         if initial is None:
             return None
@@ -168,7 +168,7 @@ class _State:
         return dict(zip(self.past, zip(self.starts, [*self.past[1:], value], strict=True), strict=True))
 
 
-def _returned(result: Any) -> tuple[list[Variable], Updates, list[Variable]]:
+def step_results(result: Any) -> tuple[list[Variable], Updates, list[Variable]]:
     """A step returns its outputs, its updates and `until`, any of which may be missing."""
 
     def is_updates(part: Any) -> bool:
@@ -180,7 +180,7 @@ def _returned(result: Any) -> tuple[list[Variable], Updates, list[Variable]]:
     outputs: list[Variable] = []
     updates: Updates = {}
     stops = []
-    for part in [result] if is_updates(result) else _listed(result):
+    for part in [result] if is_updates(result) else listed(result):
         if isinstance(part, until):
             stop = convert(as_variable(part.condition), "bool")
             stops = [stop]
@@ -191,7 +191,7 @@ def _returned(result: Any) -> tuple[list[Variable], Updates, list[Variable]]:
         elif is_updates(part):
             updates |= replacements(part, "the updates of a step")
         else:
-            outputs += [as_variable(x) for x in _listed(part)]
+            outputs += [as_variable(x) for x in listed(part)]
     return outputs, updates, stops
 
 
@@ -244,7 +244,8 @@ def reduce(
 
 def _final(history: Variable) -> Variable:
     """The last value of an output. For a state, that is its first one if there were no steps."""
-    assert isinstance(history.op, Scan)
+    if not isinstance(history.op, Scan):
+        return history[-1]
     body, value = history.op.body, history.op.value
     for carry, update in zip(body.carries, body.updates, strict=True):
         if update is value or (isinstance(update.op, Cast) and update.inputs[0] is value):
@@ -271,7 +272,7 @@ def ifelse(condition: Any, then_branch: Any, else_branch: Any, name: str | None 
         raise rejection(
             "the condition of ifelse must be a scalar, and {0} is not; use T.switch", test, kind=TypeError
         )
-    taken, other = _listed(then_branch), _listed(else_branch)
+    taken, other = listed(then_branch), listed(else_branch)
     if len(taken) != len(other):
         raise rejection(f"the branches of ifelse have {len(taken)} and {len(other)} values")
     results = [IfElse()(test, *promoted(x, y)) for x, y in zip(taken, other, strict=True)]

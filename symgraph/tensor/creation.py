@@ -1,17 +1,18 @@
 """Tensors made from sizes. None of them takes memory unless it is an output."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from symgraph.graph.variable import FLOATS, Variable, dtype_name, rejection
 from symgraph.ops.base import as_size, as_variable, convert, promoted
-from symgraph.ops.scalar import Ceil, Maximum
-from symgraph.ops.views import Broadcast, Iota, positions, sizes_of
-from symgraph.tensor.elementwise import cast, eq
+from symgraph.ops.scalar import Ceil, Maximum, Switch
+from symgraph.ops.views import Broadcast, Iota, positions, shuffle, sizes_of
+from symgraph.tensor.elementwise import add, cast, eq
 from symgraph.tensor.shaping import as_sizes
 
 __all__ = [
-    "alloc", "arange", "eye", "full", "full_like", "identity_like", "ones", "ones_like", "tri", "zeros",
-    "zeros_like",
+    "alloc", "arange", "bartlett", "eye", "fill", "full", "full_like", "identity_like", "mgrid", "ogrid",
+    "ones", "ones_like", "tri", "zeros", "zeros_like",
 ]  # fmt: skip
 
 
@@ -43,6 +44,11 @@ def zeros_like(model: Any, dtype: Any = None) -> Variable:
 
 def ones_like(model: Any, dtype: Any = None) -> Variable:
     return full_like(model, 1, dtype)
+
+
+def fill(a: Any, b: Any) -> Variable:
+    """`b`, broadcast together with `a`."""
+    return alloc(b, *sizes_of(add(zeros_like(a, "bool"), zeros_like(b, "bool"))))
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Variable:
@@ -80,3 +86,30 @@ def identity_like(x: Any) -> Variable:
     x = as_variable(x)
     rows, columns = sizes_of(x)
     return eye(rows, columns, dtype=x.dtype)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """`mgrid[0:2, 0:n]` gives the coordinates along each axis of a grid; those of `ogrid` only broadcast."""
+
+    is_dense: bool
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        lines = [
+            arange(0 if part.start is None else part.start, part.stop, 1 if part.step is None else part.step)
+            for part in parts
+        ]
+        axes = [shuffle(x, [0 if k == a else "x" for k in range(len(lines))]) for a, x in enumerate(lines)]
+        if self.is_dense:
+            axes = [alloc(x, *(sizes_of(line)[0] for line in lines)) for x in axes]
+        return axes if isinstance(key, tuple) else axes[0]
+
+
+mgrid, ogrid = _Grid(is_dense=True), _Grid(is_dense=False)
+
+
+def bartlett(M: Any) -> Variable:
+    """The triangular window of `M` points."""
+    last = cast(as_size(M) - 1, "float64")
+    return Switch(last > 0, 1 - abs(2 * arange(M) - last) / last, 1)

@@ -23,7 +23,11 @@ def _widened(x: Any, dtype: Any) -> Variable:
     return convert(variable, sum_type(variable.dtype) if dtype is None else dtype_name(dtype))
 
 
-def prod(input: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Variable:
+def prod(
+    input: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False, acc_dtype: Any = None
+) -> Variable:
+    if acc_dtype is not None:
+        return convert(prod(input, axis, acc_dtype, keepdims), _widened(input, dtype).dtype)
     x = _widened(input, dtype)
     axes = normal_axes(axis, x)
     if isinstance(x.op, Vector) and x.inputs and axes:

@@ -1,20 +1,20 @@
 """Elementwise functions that are composed of the scalar primitives."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
 from symgraph.graph.variable import FLOATS, Constant, Variable, dtype_name
 from symgraph.ops import scalar as ops
-from symgraph.ops.base import Cast, as_variable, convert
+from symgraph.ops.base import Cast, as_variable, convert, promoted
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.promotion import fits, float_type
 
 __all__ = [
-    "add", "as_tensor_variable", "cast", "clip", "deg2rad", "eq", "ge", "gt", "inv", "iround", "isclose",
-    "isfinite", "le", "logaddexp", "logical_and", "logical_not", "logical_or", "lt", "mul", "neq",
-    "rad2deg", "round",
+    "add", "as_tensor_variable", "cast", "ceil_intdiv", "clip", "deg2rad", "eq", "ge", "gt", "inv",
+    "iround", "isclose", "isfinite", "largest", "le", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "lt", "mul", "neq", "rad2deg", "round", "smallest", "xlogy",
 ]  # fmt: skip
 
 
@@ -51,8 +51,30 @@ def mul(*factors: Any) -> Variable:
     return reduce(ops.Mul, map(as_variable, factors))
 
 
-def _exact(op: Elemwise) -> Callable[[Any, Any], Variable]:
-    def compare(a: Any, b: Any) -> Variable:
+def largest(*values: Any) -> Variable:
+    return reduce(ops.Maximum, map(as_variable, values))
+
+
+def smallest(*values: Any) -> Variable:
+    return reduce(ops.Minimum, map(as_variable, values))
+
+
+def ceil_intdiv(a: Any, b: Any) -> Variable:
+    return ops.FloorDiv(a, b) + neq(ops.Mod(a, b), 0)
+
+
+def xlogy(x: Any, y: Any) -> Variable:
+    """x * log(y), and 0 wherever `x` is."""
+    x, y = map(as_float, promoted(x, y))
+    return ops.Switch(eq(x, 0) & (y <= 0), 0, x * ops.Log(y))
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    op: Elemwise
+
+    def __call__(self, a: Any, b: Any) -> Variable:
+        op = self.op
         x, y = as_variable(a), as_variable(b)
         if "uint64" not in (x.dtype, y.dtype) or not any(v.dtype.startswith("int") for v in (x, y)):
             return op(x, y)
@@ -61,11 +83,9 @@ def _exact(op: Elemwise) -> Callable[[Any, Any], Variable]:
         unsigned = op(*(Cast("uint64")(v) for v in (x, y)))
         return ops.Ne(ops.Switch(ops.Eq(*signs), unsigned, op(*signs)), False)
 
-    return compare
 
-
-lt, le, gt, ge = _exact(ops.Lt), _exact(ops.Le), _exact(ops.Gt), _exact(ops.Ge)
-eq, neq = _exact(ops.Eq), _exact(ops.Ne)
+lt, le, gt, ge = map(_Comparison, (ops.Lt, ops.Le, ops.Gt, ops.Ge))
+eq, neq = map(_Comparison, (ops.Eq, ops.Ne))
 
 
 def clip(x: Any, min: Any, max: Any) -> Variable:

@@ -7,30 +7,38 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.variable import FLOATS, INTEGERS, Constant, Variable, constant, rejection
-from symgraph.ops.base import as_size, as_variable, convert, normal_axis
+from symgraph.ops.base import Cast, as_size, as_variable, convert, normal_axis
+from symgraph.ops.host import Assert
 from symgraph.ops.indexing import Gather, Scatter, Slice, Subtensor
 from symgraph.ops.scalar import Switch
 from symgraph.ops.views import (
     Broadcast,
     DimShuffle,
     Iota,
+    Shape,
     SpecifyShape,
     Vector,
     insert_axes,
+    positions,
     shuffle,
     sizes_of,
 )
+from symgraph.tensor.elementwise import add
 from symgraph.tensor.masks import nonzero
-from symgraph.tensor.shaping import flatten
+from symgraph.tensor.shaping import flatten, scalar_items, stack
 
 __all__ = [
-    "inc_subtensor", "set_subtensor", "take",
+    "choose", "inc_subtensor", "set_subtensor", "take",
 ]  # fmt: skip
 
 
 def getitem(x: Variable, key: Any) -> Variable:
-    if isinstance(x.op, Vector) and (item := _item_of_vector(x, key)) is not None:
+    if x.op and x.dtype in INTEGERS and (item := _part_of_shape(x, key)) is not None:
         return item
+    return _indexed(x, key)
+
+
+def _indexed(x: Variable, key: Any) -> Variable:
     items = _items(x, key if isinstance(key, tuple) else (key,))
     kept = [item for item in items if item is not Ellipsis]
     result = insert_axes(x, [axis for axis, item in enumerate(kept) if item is None])
@@ -59,14 +67,24 @@ def _fitted_mask(mask: Variable, sizes: Sequence[Variable]) -> Variable:
     return SpecifyShape(tuple(range(mask.ndim)), is_mask=True)(mask, *sizes)
 
 
-def _item_of_vector(x: Variable, key: Any) -> Variable | None:
-    """`x.shape[0]` must stay a size."""
-    if isinstance(key, slice) and all(
-        isinstance(part, int | None) for part in (key.start, key.stop, key.step)
-    ):
-        return Vector()(*x.inputs[key]) if x.inputs[key] or x.dtype == "int64" else None
-    is_position = isinstance(key, int | np.integer) and not isinstance(key, bool)
-    return x.inputs[key] if is_position and -len(x.inputs) <= key < len(x.inputs) else None
+def _part_of_shape(x: Variable, key: Any) -> Variable | None:
+    """`x.shape[0]` must stay a size. The result is a new node, which notes the key for `set_subtensor`."""
+    if (items := scalar_items(x)) is None:
+        return None
+    if isinstance(key, slice) and all(isinstance(n, int | None) for n in (key.start, key.stop, key.step)):
+        if not items[key] and x.dtype != "int64":
+            return None
+        part = Vector()(*items[key])
+    elif isinstance(key, int | np.integer) and not isinstance(key, bool) and -len(items) <= key < len(items):
+        item = items[key]
+        if isinstance(item, Constant):
+            part = Constant(item.data, exact=item.exact)
+        else:
+            part = item.op(*item.inputs) if isinstance(item.op, Shape) else Cast(x.dtype, x.type.weak)(item)
+    else:
+        return None
+    part.__dict__["_part_of"] = x, key
+    return part
 
 
 def _items(x: Variable, key: tuple[Any, ...]) -> list[Any]:
@@ -122,6 +140,18 @@ def take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> 
     return x[(slice(None),) * axis + (index,)]
 
 
+def choose(a: Any, choices: Any, *, mode: str = "raise") -> Variable:
+    """`numpy.choose`: at each position, the element of the choice that `a` names there."""
+    index = as_variable(a)
+    if isinstance(choices, list | tuple):
+        common = sizes_of(add(*choices))
+        choices = stack([Broadcast()(as_variable(choice), *common) for choice in choices])
+    count, *sizes = sizes_of(options := as_variable(choices))
+    index = Assert("a choice is negative", "IndexError")(index, index >= 0) if mode == "raise" else index
+    along = [positions(size, axis, len(sizes)) for axis, size in enumerate(sizes)]
+    return options[take(Iota()(count), index, mode=mode), *along]
+
+
 def set_subtensor(x: Variable, y: Any) -> Variable:
     """For `x = z[key]`, a copy of `z` in which that part is `y`."""
     return _written(x, y, overwrite=True)
@@ -133,6 +163,8 @@ def inc_subtensor(x: Variable, y: Any, *, set_instead_of_inc: bool = False) -> V
 
 
 def _written(part: Variable, values: Any, overwrite: bool) -> Variable:
+    if isinstance(part, Variable) and "_part_of" in part.__dict__:
+        part = _indexed(*part.__dict__["_part_of"])
     if not (isinstance(part, Variable) and isinstance(part.op, Subtensor)):
         raise TypeError(f"the first argument must be an indexed tensor such as x[1:3], not {part!r:.60}")
     y = as_variable(values)

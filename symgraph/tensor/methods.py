@@ -11,10 +11,12 @@ from symgraph.graph.variable import Variable
 from symgraph.ops import scalar, views
 from symgraph.tensor import (
     arranging,
+    counting,
     creation,
     cumulative,
     elementwise,
     indexing,
+    inspection,
     masks,
     ordering,
     products,
@@ -32,12 +34,19 @@ def _evaluate(x: Variable, inputs_to_values: Mapping[Variable, Any] | None = Non
     return compiled[key](*given.values())
 
 
-def _reshape(x: Variable, *shape: Any, ndim: int | None = None) -> Variable:
-    return shaping.reshape(x, shape[0] if len(shape) == 1 else shape, ndim)
+def _reshape(x: Variable, shape: Any, *more: Any, ndim: int | None = None) -> Variable:
+    """Takes a shape and its length, as in Theano, or the sizes one by one."""
+    if isinstance(shape, list | tuple) or getattr(shape, "ndim", 0) == 1:
+        return shaping.reshape(x, shape, *more or [ndim])
+    return shaping.reshape(x, [shape, *more], ndim)
 
 
 def _transpose(x: Variable, *axes: Any) -> Variable:
     return shaping.transpose(x, axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None)
+
+
+def _clip(x: Variable, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Variable:
+    return elementwise.clip(x, a_min if min is None else min, a_max if max is None else max)
 
 
 def _copy(x: Variable, name: str | None = None) -> Variable:
@@ -76,16 +85,20 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "rshift": scalar.RightShift,
 }
 _UNARY = {"neg": scalar.Neg, "abs": scalar.Abs, "invert": scalar.Invert}
-_ELEMENTWISE_METHODS = "exp exp2 expm1 log log2 log10 log1p sqrt tanh sin cos tan sinh cosh floor ceil trunc"
+_ELEMENTWISE_METHODS = (
+    "exp exp2 expm1 log log2 log10 log1p sqrt floor ceil trunc "
+    "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh"
+)
 _FUNCTIONS_AS_METHODS = {
-    reductions: "sum mean var std max min argmax argmin any all",
+    reductions: "sum mean var std max min argmax argmin any all ptp",
     shaping: "flatten dimshuffle swapaxes squeeze",
-    elementwise: "clip round",
-    creation: "zeros_like ones_like",
+    elementwise: "round deg2rad rad2deg",
+    creation: "zeros_like ones_like fill",
     products: "dot",
-    indexing: "take",
+    indexing: "take choose",
     cumulative: "prod cumsum cumprod norm",
-    ordering: "sort argsort",
+    ordering: "sort argsort searchsorted",
+    inspection: "get_scalar_constant_value",
     masks: "nonzero nonzero_values",
     arranging: "repeat diagonal trace",
 }
@@ -95,7 +108,7 @@ def attach() -> None:
     for name, op in _BINARY.items():
         METHODS[f"__{name}__"], METHODS[f"__r{name}__"] = _binary(op), _reflected(op)
     METHODS.update({f"__{name}__": _forward(op) for name, op in _UNARY.items()})
-    METHODS.update({f"__{name}__": getattr(elementwise, name) for name in ("lt", "le", "gt", "ge")})
+    METHODS.update({f"__{name}__": _forward(getattr(elementwise, name)) for name in ("lt", "le", "gt", "ge")})
     METHODS.update(__pos__=lambda x: x, __getitem__=indexing.getitem, stack=shaping.stack)
     attributes: dict[str, Any] = {
         "T": property(shaping.transpose),
@@ -105,6 +118,10 @@ def attach() -> None:
         "ravel": lambda x: shaping.flatten(x),
         "reshape": _reshape,
         "transpose": _transpose,
+        "clip": _clip,
+        "compress": lambda x, a, axis=None: counting.compress(a, x, axis),
+        "owner": property(inspection.owner),
+        "tag": property(inspection.Tag, inspection.set_tag),
         "copy": _copy,
         "eval": _evaluate,
     }

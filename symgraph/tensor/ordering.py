@@ -3,24 +3,27 @@
 from typing import Any
 
 from symgraph.graph.variable import Variable, rejection
-from symgraph.ops.base import as_size, as_variable, normal_axis
-from symgraph.ops.sorting import ArgSort, Sort
+from symgraph.ops.base import as_size, as_variable, normal_axis, promoted
+from symgraph.ops.host import Assert
+from symgraph.ops.scalar import Switch
+from symgraph.ops.sorting import ArgSort, SearchSorted, Sort
 from symgraph.ops.views import Iota, positions, sizes_of
 from symgraph.tensor.elementwise import cast, eq
-from symgraph.tensor.shaping import flatten, moveaxis
+from symgraph.tensor.shaping import flatten, moveaxis, shape_padleft
 
 __all__ = [
-    "argsort", "one_hot", "sort", "take_along_axis",
+    "argsort", "argtopk", "inverse_permutation", "one_hot", "permute_row_elements", "searchsorted", "sort",
+    "take_along_axis", "topk", "topk_and_argtopk",
 ]  # fmt: skip
 
 
-def argsort(a: Any, axis: int | None = -1) -> Variable:
-    """The sort is stable, and NaN comes last."""
+def argsort(a: Any, axis: int | None = -1, kind: str | None = None) -> Variable:
+    """The sort is stable whatever its `kind`, and NaN comes last."""
     x, axis = (flatten(a), 0) if axis is None else (as_variable(a), axis)
     return moveaxis(ArgSort()(moveaxis(x, axis, -1)), -1, axis)
 
 
-def sort(a: Any, axis: int | None = -1) -> Variable:
+def sort(a: Any, axis: int | None = -1, kind: str | None = None) -> Variable:
     x, axis = (flatten(a), 0) if axis is None else (as_variable(a), axis)
     return moveaxis(Sort()(moveaxis(x, axis, -1)), -1, axis)
 
@@ -31,6 +34,48 @@ def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Variable:
         raise rejection("{0} and its indices {1} must have the same number of axes", x, picks)
     axis = normal_axis(axis, x)
     return x[tuple(picks if a == axis else positions(n, a, x.ndim) for a, n in enumerate(sizes_of(x)))]
+
+
+def argtopk(
+    x: Any, kth: Any, axis: int | None = -1, sorted: bool = True, idx_dtype: Any = "int64"
+) -> Variable:
+    """The positions of the `kth` largest, largest first; for a negative `kth`, of the smallest."""
+    order, k = moveaxis(argsort(x, axis), axis or 0, -1), as_size(kth)
+    length, ranks = sizes_of(order)[-1], Iota()(abs(k))
+    ranks = Assert("kth is longer than the axis", "ValueError")(ranks, abs(k) <= length)
+    return cast(moveaxis(order[..., Switch(k > 0, length - 1 - ranks, ranks)], -1, axis or 0), idx_dtype)
+
+
+def topk_and_argtopk(
+    x: Any, kth: Any, axis: int | None = -1, sorted: bool = True, idx_dtype: Any = "int64"
+) -> list[Variable]:
+    picks = argtopk(x, kth, axis, sorted, idx_dtype)
+    return [take_along_axis(flatten(x) if axis is None else x, picks, axis or 0), picks]
+
+
+def topk(x: Any, kth: Any, axis: int | None = -1, sorted: bool = True, idx_dtype: Any = "int64") -> Variable:
+    return topk_and_argtopk(x, kth, axis)[0]
+
+
+def searchsorted(x: Any, v: Any, side: str = "left", sorter: Any = None) -> Variable:
+    edges, values = promoted(x, v)
+    if side not in ("left", "right"):
+        raise ValueError(f'side must be "left" or "right", not {side!r}')
+    if edges.ndim != 1:
+        raise rejection("can search only a vector, not {0}", edges)
+    return SearchSorted(side)(edges if sorter is None else edges[sorter], values)
+
+
+def inverse_permutation(perm: Any) -> Variable:
+    """Of each row."""
+    return cast(argsort(perm), as_variable(perm).dtype)
+
+
+def permute_row_elements(x: Any, y: Any, inverse: bool = False) -> Variable:
+    """Each row of `x` in the order of the row of `y`. The leading axes broadcast."""
+    rows, orders = as_variable(x), inverse_permutation(y) if inverse else as_variable(y)
+    rank = max(rows.ndim, orders.ndim)
+    return take_along_axis(shape_padleft(rows, rank - rows.ndim), shape_padleft(orders, rank - orders.ndim))
 
 
 def one_hot(y: Any, nb_class: Any, dtype: Any = None) -> Variable:

@@ -10,10 +10,11 @@ from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import as_variable, normal_axis, promoted
 from symgraph.ops.reductions import Dot
 from symgraph.ops.views import SpecifyShape, reshape, shuffle, sizes_of
-from symgraph.tensor.shaping import flatten, shape_padleft, squeeze
+from symgraph.tensor.reductions import mean
+from symgraph.tensor.shaping import concatenate, flatten, shape_padleft, squeeze
 
 __all__ = [
-    "batched_dot", "dot", "matmul", "outer", "tensordot",
+    "batched_dot", "batched_tensordot", "cov", "dot", "matmul", "outer", "tensordot",
 ]  # fmt: skip
 
 
@@ -81,12 +82,24 @@ def contract(
 
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Variable:
     x, y = promoted(a, b)
-    sides = [range(-axes, 0), range(axes)] if isinstance(axes, int) else axes
+    return contract(x, y, _paired(x, y, [range(-axes, 0), range(axes)] if isinstance(axes, int) else axes))
+
+
+def batched_tensordot(x: Any, y: Any, axes: Any = 2) -> Variable:
+    """`tensordot(x[k], y[k])` for each k. Axes are numbered as in `x` and `y`, where 0 is the batch."""
+    a, b = promoted(x, y)
+    pairs = _paired(a, b, [range(-axes, 0), range(1, axes + 1)] if isinstance(axes, int) else axes)
+    if any(0 in pair for pair in pairs):
+        raise rejection("cannot sum over the batch axis of {0} and {1}", a, b)
+    return contract(a, b, pairs, [(0, 0)])
+
+
+def _paired(x: Variable, y: Variable, sides: Any) -> list[tuple[int, int]]:
     left, right = ([side] if isinstance(side, int) else list(side) for side in sides)
     pairs = [(normal_axis(i, x), normal_axis(j, y)) for i, j in zip(left, right, strict=False)]
     if not len(left) == len(right) == len({i for i, _ in pairs}) == len({j for _, j in pairs}):
-        raise rejection(f"axes={axes} does not pair distinct axes of {{0}} and {{1}}", x, y)
-    return contract(x, y, pairs)
+        raise rejection(f"axes={sides} does not pair distinct axes of {{0}} and {{1}}", x, y)
+    return pairs
 
 
 def batched_dot(a: Any, b: Any) -> Variable:
@@ -96,3 +109,13 @@ def batched_dot(a: Any, b: Any) -> Variable:
         raise rejection("batched_dot needs a batch axis in {0} and {1}", x, y)
     summed = [(x.ndim - 1, max(y.ndim - 2, 1))] if min(x.ndim, y.ndim) > 1 else []
     return contract(x, y, summed, [(0, 0)])
+
+
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None) -> Variable:
+    """`numpy.cov`, without weights."""
+    given = [as_variable(x) for x in (m, y) if x is not None]
+    if any(x.ndim not in (1, 2) for x in given):
+        raise rejection("cov takes vectors or matrices, not {0}", *given)
+    rows = concatenate([x[None] if x.ndim == 1 else x if rowvar else x.T for x in given])
+    centred = rows - mean(rows, axis=1, keepdims=True)
+    return squeeze(dot(centred, centred.T) / (sizes_of(rows)[1] - (int(not bias) if ddof is None else ddof)))

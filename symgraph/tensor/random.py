@@ -12,18 +12,22 @@ from symgraph.ops.base import Cast, as_size, as_variable, convert, promoted
 from symgraph.ops.host import Assert
 from symgraph.ops.random import Key, Threefry
 from symgraph.ops.sorting import SearchSorted
+from symgraph.ops.special import PoissonQuantile
 from symgraph.ops.views import Broadcast, Iota, positions, sizes_of
 from symgraph.tensor import reductions
 from symgraph.tensor.creation import zeros
 from symgraph.tensor.cumulative import cumsum
 from symgraph.tensor.elementwise import add, as_float, cast
 from symgraph.tensor.indexing import inc_subtensor
-from symgraph.tensor.ordering import argsort
+from symgraph.tensor.ordering import argsort, take_along_axis
 from symgraph.tensor.shaping import as_sizes, specify_shape
+from symgraph.tensor.special import erfinv
 
 __all__ = ["RandomStreams"]
 
 _KEY_STEP = 0x9E3779B97F4A7C15  # odd, so a key comes back only after 2**64 calls
+_WITHIN_TWO = math.erf(math.sqrt(2))  # the chance that a standard normal variable lies between -2 and 2
+TRUNCATED_DEVIATION = math.sqrt(1 - 4 * math.exp(-2) / math.sqrt(2 * math.pi) / _WITHIN_TWO)
 
 
 class RandomStreams:
@@ -47,7 +51,7 @@ class RandomStreams:
         return list(self.state_updates)
 
     def __reduce__(self) -> Any:
-        return RandomStreams, (0,), {"entropy": self.entropy, "state_updates": self.state_updates}
+        return type(self), (0,), {"entropy": self.entropy, "state_updates": self.state_updates}
 
     def _first_key(self, number: int) -> Any:
         return np.random.SeedSequence(self.entropy, spawn_key=[number]).generate_state(1, np.uint64)[0]
@@ -82,6 +86,22 @@ class RandomStreams:
         radius = scalar.Sqrt(-2 * scalar.Log(_fraction(bits, dtype)))
         result: Variable = avg + std * radius * _sine(math.pi * (_fraction(other, dtype) - 0.5))
         return result
+
+    def truncated_normal(
+        self, size: Any = None, avg: Any = 0.0, std: Any = 1.0, ndim: int | None = None, dtype: Any = None
+    ) -> Variable:
+        """A normal variable cut off at two of its deviations, then widened to have the deviation `std`."""
+        dtype, sizes, (avg, std) = _floats(dtype, size, ndim, avg, std)
+        standard = math.sqrt(2) * erfinv(_WITHIN_TWO * (2 * self._unit(sizes, dtype) - 1))
+        result: Variable = avg + std * standard / TRUNCATED_DEVIATION
+        return result
+
+    def poisson(
+        self, size: Any = None, lam: Any = 1.0, ndim: int | None = None, dtype: Any = "int64"
+    ) -> Variable:
+        _, sizes, (rate,) = _floats("float64", size, ndim, lam)
+        rate = Assert("lam must be finite and not negative", "ValueError")(rate, rate >= 0, rate < math.inf)
+        return cast(PoissonQuantile()(self._unit(sizes, "float64"), rate), dtype)
 
     def binomial(
         self, size: Any = None, n: Any = 1, p: Any = 0.5, ndim: int | None = None, dtype: Any = "int64"
@@ -152,6 +172,11 @@ class RandomStreams:
     ) -> Variable:
         """Random orders of 0 to n - 1, along a new last axis."""
         return cast(argsort(self._bits([*_sizes(size, ndim), as_size(n)])), dtype)
+
+    def shuffle_row_elements(self, input: Any) -> Variable:
+        """`input`, with each row along its last axis in a random order of its own."""
+        x = as_variable(input)
+        return take_along_axis(x, self.permutation(sizes_of(x)[:-1], sizes_of(x)[-1]))
 
     def choice(
         self, size: Any = None, a: Any = 2, replace: bool = True, p: Any = None, ndim: int | None = None

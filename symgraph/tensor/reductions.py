@@ -17,7 +17,7 @@ from symgraph.tensor.elementwise import as_float, cast, isclose
 
 __all__ = [
     "all", "allclose", "any", "argmax", "argmin", "logsumexp", "max", "max_and_argmax", "mean", "min",
-    "std", "sum", "var",
+    "ptp", "std", "sum", "var",
 ]  # fmt: skip
 
 
@@ -57,14 +57,22 @@ def mean(
     return convert(result, dtype_name(dtype))
 
 
-def var(input: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Variable:
+def var(
+    input: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False, corrected: bool = False
+) -> Variable:
+    """`corrected` also takes out the rounding error of the mean."""
     x = as_variable(input)
-    squares = sum(Sqr(x - mean(x, axis, keepdims=True)), axis, keepdims=keepdims)
+    centred = x - mean(x, axis, keepdims=True)
+    squares = sum(Sqr(centred), axis, keepdims=keepdims)
+    if corrected:
+        squares = squares - Sqr(sum(centred, axis, keepdims=keepdims)) / _count(x, axis)
     return squares / Maximum(_count(x, axis) - ddof, 0)
 
 
-def std(input: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Variable:
-    return Sqrt(var(input, axis, ddof, keepdims))
+def std(
+    input: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False, corrected: bool = False
+) -> Variable:
+    return Sqrt(var(input, axis, ddof, keepdims, corrected))
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
@@ -73,6 +81,10 @@ def max(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
 
 def min(x: Any, axis: Any = None, keepdims: bool = False) -> Variable:
     return reduced(ops.Min, as_variable(x), axis, keepdims)
+
+
+def ptp(a: Any, axis: Any = None) -> Variable:
+    return max(a, axis) - min(a, axis)
 
 
 def _position(op: type[ops.ArgMax], x: Variable, axis: Any, keepdims: bool) -> Variable:

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph.variable import Variable, constant, rejection
+from symgraph.graph.variable import INTEGERS, MAX_RANK, Constant, TensorType, Variable, constant, rejection
 from symgraph.ops import views
-from symgraph.ops.base import as_size, as_variable, normal_axes, normal_axis, promoted
+from symgraph.ops.base import Cast, as_size, as_variable, normal_axes, normal_axis, promoted
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.views import insert_axes, shuffle, sizes_of
 
 __all__ = [
-    "broadcast_to", "concatenate", "expand_dims", "flatten", "moveaxis", "reshape", "shape",
-    "shape_padleft", "shape_padright", "specify_shape", "split", "squeeze", "stack", "swapaxes",
-    "transpose",
+    "addbroadcast", "broadcast_to", "concatenate", "expand_dims", "flatten", "get_vector_length",
+    "horizontal_stack", "join", "moveaxis", "patternbroadcast", "reshape", "shape", "shape_padaxis",
+    "shape_padleft", "shape_padright", "specify_shape", "split", "squeeze", "stack", "stacklists",
+    "swapaxes", "transpose", "unbroadcast", "vertical_stack",
 ]  # fmt: skip
 
 
@@ -27,12 +29,37 @@ def size(x: Any) -> Variable:
     return as_size(math.prod(sizes_of(as_variable(x))))
 
 
+def scalar_items(x: Variable, depth: int = 4) -> list[Variable] | None:
+    """The items of a short integer vector such as `x.shape[1:] * 2`, as scalars that still count as sizes."""
+    length = x.type.shape[0] if x.ndim == 1 else None
+    if isinstance(x.op, views.Vector):
+        return list(x.inputs)
+    if length is None or length > MAX_RANK or x.dtype not in INTEGERS or depth == 0:
+        return None
+    if isinstance(x, Constant):
+        return [constant(item, dtype=x.dtype) for item in x.data]
+    if not isinstance(x.op, Elemwise | Cast):
+        return None
+    operands = [[y] * length if y.ndim == 0 else scalar_items(y, depth - 1) or [] for y in x.inputs]
+    if any(len(items) != length for items in operands):
+        return None
+    return [x.op.apply(row) for row in zip(*operands, strict=True)]
+
+
+def get_vector_length(v: Any) -> int:
+    x = as_variable(v)
+    if x.ndim != 1 or x.type.shape[0] is None:
+        raise rejection("{0} is not a vector whose length is known before the function runs", x)
+    return x.type.shape[0]
+
+
 def as_sizes(sizes: Any, ndim: int | None = None) -> list[Variable]:
     """A shape as people write it: a size, a sequence of sizes, or an integer vector."""
     if isinstance(sizes, Variable) and sizes.ndim == 1:
         if ndim is None and sizes.type.shape[0] is None:
             raise rejection("the length of the shape {0} is not known; pass its items, or ndim", sizes)
-        sizes = list(sizes) if ndim is None else [sizes[axis] for axis in range(ndim)]
+        vector = views.with_static_shape(sizes, [ndim])
+        sizes = scalar_items(vector) or list(vector)
     is_sequence = isinstance(sizes, list | tuple) or (isinstance(sizes, np.ndarray) and sizes.ndim == 1)
     return [as_size(item) for item in (sizes if is_sequence else [sizes])]
 
@@ -95,6 +122,34 @@ def shape_padright(x: Any, n_ones: int = 1) -> Variable:
     return expand_dims(x, range(-n_ones, 0))
 
 
+def shape_padaxis(t: Any, axis: int) -> Variable:
+    return expand_dims(t, axis)
+
+
+def patternbroadcast(x: Any, broadcastable: Sequence[bool]) -> Variable:
+    """`x`, with a type that promises a length of 1 on these axes alone. The call checks the promise."""
+    x = as_variable(x)
+    if len(broadcastable) != x.ndim:
+        raise rejection(f"the pattern {tuple(broadcastable)} does not have an item for each axis of {{0}}", x)
+    sizes = [
+        1 if flag else None if n == 1 else n for flag, n in zip(broadcastable, x.type.shape, strict=True)
+    ]
+    x = views.with_static_shape(x, sizes)
+    wanted = TensorType(x.dtype, shape=sizes, weak=x.type.weak)
+    return x if x.type == wanted else Variable(wanted, views.Identity(), (x,))
+
+
+def addbroadcast(x: Any, *axes: int) -> Variable:
+    x = as_variable(x)
+    return patternbroadcast(x, [flag or a in normal_axes(axes, x) for a, flag in enumerate(x.broadcastable)])
+
+
+def unbroadcast(x: Any, *axes: int) -> Variable:
+    x = as_variable(x)
+    kept = [flag and axis not in normal_axes(axes, x) for axis, flag in enumerate(x.broadcastable)]
+    return patternbroadcast(x, kept)
+
+
 def squeeze(x: Any, axis: int | Sequence[int] | None = None) -> Variable:
     """Drop these unit axes; by default, those that the type of `x` says have length 1."""
     x = as_variable(x)
@@ -120,8 +175,9 @@ def concatenate(tensor_list: Sequence[Any], axis: int = 0) -> Variable:
         raise TypeError("concatenate takes a list of one or more tensors")
     parts = promoted(*tensor_list)
     axis = normal_axis(axis, parts[0])
-    if all(isinstance(x.op, views.Vector) for x in parts):
-        return views.Vector()(*(item for x in parts for item in x.inputs))
+    pieces = [scalar_items(x) for x in parts]
+    if None not in pieces and any(pieces) and not all(isinstance(x, Constant) for x in parts):
+        return views.Vector()(*(item for items in pieces for item in items or ()))
     return views.Concatenate(axis)(*parts) if len(parts) > 1 else parts[0]
 
 
@@ -136,6 +192,19 @@ def stack(tensors: Sequence[Any], axis: int = 0) -> Variable:
     if axis in (0, -1) and all(x.ndim == 0 for x in parts):
         return views.Vector()(*parts)
     return concatenate([expand_dims(x, axis) for x in parts], axis)
+
+
+def stacklists(arg: Any) -> Variable:
+    """One tensor from nested lists of tensors."""
+    return as_variable(arg)
+
+
+def horizontal_stack(*matrices: Any) -> Variable:
+    return concatenate(matrices, 1)
+
+
+def vertical_stack(*matrices: Any) -> Variable:
+    return concatenate(matrices, 0)
 
 
 def split(x: Any, splits_size: Any, n_splits: int | None = None, axis: int = 0) -> list[Variable]:

@@ -6,7 +6,10 @@ from symgraph.graph.variable import Variable
 from symgraph.ops import scalar
 from symgraph.ops.base import as_variable, normal_axes
 from symgraph.ops.softmax import LogSoftmax, Softmax
+from symgraph.tensor.creation import arange
 from symgraph.tensor.elementwise import as_float, clip
+from symgraph.tensor.products import batched_dot, dot
+from symgraph.tensor.shaping import flatten, reshape
 
 sigmoid, softplus = scalar.Sigmoid, scalar.Softplus
 
@@ -44,3 +47,28 @@ def hard_sigmoid(x: Any) -> Variable:
 
 def softsign(x: Any) -> Variable:
     return as_float(x) / (1 + abs(as_float(x)))
+
+
+def h_softmax(
+    x: Any,
+    batch_size: Any,
+    n_outputs: Any,
+    n_classes: Any,
+    n_outputs_per_class: Any,
+    W1: Any,
+    b1: Any,
+    W2: Any,
+    b2: Any,
+    target: Any = None,
+) -> Variable:
+    """A softmax in two levels: over classes by `W1`, then within class c by `W2[c]`.
+
+    It gives the chance of every output, or of each row's `target` alone, which reads one class of `W2`.
+    """
+    x, inner, bias = as_variable(x), as_variable(W2), as_variable(b2)
+    of_class = softmax(dot(x, W1) + b1)
+    if target is None:
+        chances = of_class[:, :, None] * softmax(dot(x, inner) + bias)
+        return reshape(chances, [batch_size, n_classes * n_outputs_per_class])[:, :n_outputs]
+    rows, (classes, places) = arange(batch_size), divmod(flatten(target), n_outputs_per_class)
+    return of_class[rows, classes] * softmax(batched_dot(x, inner[classes]) + bias[classes])[rows, places]

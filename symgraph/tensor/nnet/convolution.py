@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from symgraph.graph.variable import Variable, rejection
+import numpy as np
+
+from symgraph.graph.variable import Constant, Variable, rejection
 from symgraph.ops.base import as_size, promoted
 from symgraph.ops.convolution import IMAGE, RESULT, Conv
 from symgraph.ops.views import reshape, shuffle, sizes_of
@@ -13,13 +15,14 @@ from symgraph.tensor.shaping import moveaxis, specify_shape
 
 
 def per_axis(value: Any, rank: int, name: str, least: int = 1) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, list | tuple) else (value,) * rank
+    value = value.data if isinstance(value, Constant) else value
+    values = tuple(value) if np.iterable(value) else (value,) * rank
     if len(values) != rank or not all(hasattr(n, "__index__") and n >= least for n in values):
         raise ValueError(f"{name} must be {rank} integers of at least {least}, not {value!r}")
     return tuple(map(int, values))
 
 
-class _Geometry:
+class Geometry:
     """Between the users' layout and the primitive's, which has the groups apart and the channels last."""
 
     def __init__(
@@ -73,8 +76,14 @@ class _Geometry:
         return moveaxis(reshape(x, [*leading, groups * channels]), -1, 1)
 
 
-def _declared(x: Any, shape: Any) -> Any:
+def declared(x: Any, shape: Any) -> Any:
     return x if shape is None else specify_shape(x, shape)
+
+
+def named(function: Any, name: str) -> Any:
+    """Give a closure the name that its module knows it by, so that a model which holds it pickles."""
+    function.__name__ = function.__qualname__ = name
+    return function
 
 
 def _convolution(rank: int) -> Any:
@@ -94,12 +103,12 @@ def _convolution(rank: int) -> Any:
 
         `subsample` is the stride. Without `filter_flip` this is a correlation, as in most other libraries.
         """
-        x, w = _declared(input, input_shape), _declared(filters, filter_shape)
-        g = _Geometry(rank, x, w, border_mode, subsample, filter_dilation, filter_flip, num_groups)
+        x, w = declared(input, input_shape), declared(filters, filter_shape)
+        g = Geometry(rank, x, w, border_mode, subsample, filter_dilation, filter_flip, num_groups)
         image = pad(g.inward(g.x), [(0, 0), *g.padding(sizes_of(g.x)[2:]), (0, 0), (0, 0)])
         return g.outward(Conv(RESULT, g.strides, g.dilations)(image, g.filters))
 
-    return convolve
+    return named(convolve, f"conv{rank}d")
 
 
 def _transposed(rank: int) -> Any:
@@ -118,8 +127,8 @@ def _transposed(rank: int) -> Any:
 
         Only the spatial sizes of `output_shape` are used. By default they are the smallest that fit.
         """
-        w = _declared(filters, filter_shape)
-        g = _Geometry(rank, input, w, border_mode, input_dilation, filter_dilation, filter_flip, num_groups)
+        w = declared(filters, filter_shape)
+        g = Geometry(rank, input, w, border_mode, input_dilation, filter_dilation, filter_flip, num_groups)
         lengths = [n * s for n, s in zip(sizes_of(g.x)[2:], g.strides, strict=True)]
         if output_shape is not None:
             lengths = [as_size(n) for n in list(output_shape)[-rank:]]
@@ -131,7 +140,7 @@ def _transposed(rank: int) -> Any:
         image = Conv(IMAGE, g.strides, g.dilations)(g.filters, g.inward(g.x), *padded)
         return g.outward(image[:, *(slice(before, before + n) for n, (before, _) in padding)])
 
-    return convolve
+    return named(convolve, f"conv{rank}d_transpose")
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))

@@ -1,4 +1,4 @@
-"""Cross-entropies. Given a softmax or a sigmoid, each is stable in value and gradient."""
+"""Scoring predictions. Given a softmax or a sigmoid, each cross-entropy is stable in value and gradient."""
 
 from typing import Any
 
@@ -8,7 +8,11 @@ from symgraph.ops.host import Assert
 from symgraph.ops.scalar import Log, Softplus
 from symgraph.ops.views import Iota, SpecifyShape, positions, sizes_of
 from symgraph.tensor import reductions
+from symgraph.tensor.counting import unique
+from symgraph.tensor.creation import zeros
 from symgraph.tensor.elementwise import cast
+from symgraph.tensor.indexing import inc_subtensor
+from symgraph.tensor.shaping import concatenate
 
 
 def binary_crossentropy(output: Any, target: Any) -> Variable:
@@ -38,3 +42,14 @@ def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
     labels = Assert("a label is negative", "IndexError")(labels, labels >= 0)
     rows = [Iota()(size) if t.ndim == 1 else positions(size, axis, t.ndim) for axis, size in enumerate(sizes)]
     return -Log(p[*rows, labels])
+
+
+def confusion_matrix(actual: Any, pred: Any) -> list[Variable]:
+    """How often each label (a row) was taken for each other (a column), and the labels in that order."""
+    truth, guess = as_variable(actual), as_variable(pred)
+    if truth.ndim != 1 or guess.ndim != 1:
+        raise rejection("the labels {0} and {1} must be vectors", truth, guess)
+    (count,) = sizes_of(truth)
+    labels, ranks = unique(concatenate([truth, SpecifyShape((0,))(guess, count)]), return_inverse=True)
+    counts = zeros(sizes_of(labels) * 2, "int64")
+    return [inc_subtensor(counts[ranks[:count], ranks[count:]], 1), labels]

@@ -1,5 +1,5 @@
 """Signal processing."""
 
-from symgraph.tensor.signal import pool
+from symgraph.tensor.signal import conv, pool
 
-__all__ = ["pool"]
+__all__ = ["conv", "pool"]

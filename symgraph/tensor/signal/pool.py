@@ -12,7 +12,7 @@ from symgraph.ops.convolution import Windows
 from symgraph.ops.views import reshape, sizes_of
 from symgraph.tensor import arranging, reductions
 from symgraph.tensor.creation import ones
-from symgraph.tensor.nnet.convolution import per_axis
+from symgraph.tensor.nnet.convolution import named, per_axis
 from symgraph.tensor.shaping import moveaxis
 
 __all__ = ["pool_1d", "pool_2d", "pool_3d"]
@@ -32,7 +32,10 @@ def _pooling(rank: int) -> Any:
         """Reduce each window of size `ws`. Unless `ignore_border`, windows cut by the far edge count too."""
         x = as_variable(input)
         widths = per_axis(ws, rank, "ws")
-        strides, padding = per_axis(stride or ws, rank, "stride"), per_axis(pad, rank, "pad", least=0)
+        strides, padding = (
+            per_axis(ws if stride is None else stride, rank, "stride"),
+            per_axis(pad, rank, "pad", least=0),
+        )
         if mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, not {mode!r}")
         if x.ndim < rank:
@@ -65,7 +68,7 @@ def _pooling(rank: int) -> Any:
             result = result / reduced(ones([1, 1, *lengths], result.dtype), reductions.sum, 0)
         return result if len(leading) == 2 else reshape(result, [*leading, *sizes_of(result)[2:]])
 
-    return pool
+    return named(pool, f"pool_{rank}d")
 
 
 def _overhang(length: Variable, width: int, stride: int) -> Variable:
