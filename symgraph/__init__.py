@@ -18,6 +18,7 @@ from symgraph.graph.printing import dprint
 from symgraph.graph.shared import SharedVariable, shared
 from symgraph.graph.variable import Variable
 from symgraph.ops.custom import array_op
+from symgraph.ops.custom_scalar import scalar_op
 from symgraph.ops.host import Assert, Print
 from symgraph.tensor.checkpoints import scan_checkpoints
 from symgraph.tensor.control import foldl, foldr, ifelse, map, reduce, scan, until
@@ -50,6 +51,7 @@ __all__ = [
     "map",
     "memory_stats",
     "reduce",
+    "scalar_op",
     "scan",
     "scan_checkpoints",
     "shared",

@@ -23,6 +23,7 @@ class Expr:
     - "load": element `at` of the stage `source`; where its optional argument is false, no access is made
     - "read": the same at the flat offset `at[0]` of the buffer `source`
     - "register", "total": the lanes of the accumulator `source`, and those lanes combined
+    - "call": the function at the address `args[0]`, of the other int64 `args`; `source` is its numba cfunc
     - a row of `codegen.llvm.scalar` applied to `args`
     """
 

@@ -247,6 +247,8 @@ class ValueEmitter:
                 return cast(b, args[0], expr.dtype)
             case "bitcast":
                 return b.convert("bitcast", args[0], expr.dtype)
+            case "call":
+                return self._call_each_lane(*args)
         lanes = max(arg.lanes for arg in args)
         if op in COMPARISONS and lanes > 1 and (narrow := self._compare_positions(expr)):
             return narrow
@@ -255,6 +257,27 @@ class ValueEmitter:
         elif op in EXPANSIONS and (expanded := EXPANSIONS[op](*expr.args)) is not expr:
             return self.expr(expanded)
         return INSTRUCTIONS[op](b, *(self._splat(arg, lanes) for arg in args))
+
+    def _call_each_lane(self, address: Value, *words: Value) -> Value:
+        """A user's function might never return from the junk in a lane past the end."""
+        b, lanes = self.b, max(word.lanes for word in words)
+        function = b.convert("inttoptr", address, "ptr")
+        if lanes == 1:
+            return b.call(function, "int64", *words)
+        # Taking a lane by a variable position goes through memory anyway, so do that once.
+        spill = self._hoisted(
+            ("spill", lanes, len(words)), 0, lambda: b.emit(f"alloca [{lanes * len(words)} x i64]", "ptr")
+        )
+        for n, word in enumerate(words):
+            b.store(b.element(spill, n * lanes), b.splat(word, lanes))
+        count: Value | int = lanes
+        if self.mask:
+            flags = b.convert("zext", self.mask, "int64")
+            count = b.call(f"llvm.vector.reduce.add.{flags.suffix}", "int64", flags)
+        with b.loop(0, count) as lane:
+            first = b.element(spill, lane.counter)
+            b.store(first, b.call(function, "int64", *(b.item(first, n * lanes) for n in range(len(words)))))
+        return b.load(spill, "int64", lanes)
 
     def _splat(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes or value.is_constant:

@@ -12,7 +12,7 @@ _PRICES = (
     {"const": 0, "div": 5, "zerodiv": 6, "sqrt": 8, "floordiv": 40, "mod": 40, "threefry": 80, "digamma": 200}
     | dict.fromkeys(["exp", "exp2", "expm1", "log", "log2", "log10", "sigmoid"], 16)
     | dict.fromkeys(["log1p", "tanh", "softplus", "log1mexp", "sin", "cos", "erf"], 30)
-    | dict.fromkeys(_LIBRARY_CALLS.split(), 100)
+    | dict.fromkeys([*_LIBRARY_CALLS.split(), "call"], 100)
 )
 
 

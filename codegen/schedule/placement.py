@@ -42,6 +42,7 @@ class _Demand:
     repeats: float = 0  # the most times that one load reads the same element
     needs_memory: str | None = None
     feeds_product: bool = False
+    is_guarded: bool = False  # read at positions that may lie outside it
     is_rounded: bool = False  # or compared, so that its last bit can matter
 
 
@@ -110,6 +111,8 @@ def _decide(definition: Stage, demand: _Demand, high_order: bool) -> tuple[str, 
         if high_order:
             return "streamed", "a short reduction, far larger than what it is computed from"
         return "stored", "a reduction is never redone"
+    if demand.is_guarded and definition.body.op == "call":
+        return "stored", "a user's function must see only its real arguments"
     price = cost([definition.body])
     if price * demand.copies > _MAX_INLINE_COST and price > 2:
         return "stored", "too long a computation to inline"
@@ -195,6 +198,7 @@ def _demands(
             demand.reads += reads
             demand.repeats = max(demand.repeats, reads)
             demand.copies = max(demand.copies, copies[load.source])
+            demand.is_guarded |= bool(load.args) or (demands[stage].is_guarded and not definition.combine)
             demand.feeds_product |= stage in products
             if load.source.when not in (None, stage.when):
                 demand.needs_memory = "it is computed only under a condition"

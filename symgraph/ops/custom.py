@@ -74,9 +74,11 @@ class ArrayFunction(UserFunction):
         described = self, Parameters(parameters), tuple(map(dtype_name, dtypes)), tuple(map(len, shapes))
         sizes = [size for shape in shapes for size in shape]
         if any(size is None for size in sizes):
-            measured = MeasuringCall(*described, current_origin())(*inputs)
+            measured = MeasuringCall(*described, origin=current_origin())(*inputs)
             sizes = [measured[n] if size is None else size for n, size in enumerate(sizes)]
-        results = ArrayCall(*described, current_origin()).results(count or 1, *inputs, *map(as_size, sizes))
+        results = ArrayCall(*described, origin=current_origin()).results(
+            count or 1, *inputs, *map(as_size, sizes)
+        )
         return tuple(results) if count else results[0]
 
     def _rule(self, name: str, inputs: Sequence[Variable], parameters: Mapping[str, Any]) -> Any:
@@ -113,15 +115,26 @@ class Parameters(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class ArrayCall(JointOp):
+class UserCall(Op):
+    user: UserFunction
+    origin: Origin | None = field(default=None, kw_only=True, compare=False, metadata={"stored": False})
+    folds = False
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def blame(self, error: Exception, arguments: str = "") -> None:
+        place = f", built at {self.origin.with_source()}" if self.origin else ""
+        error.add_note(f"  in {self.user}{arguments}{place}")
+
+
+@dataclass(frozen=True)
+class ArrayCall(UserCall, JointOp):
     """ArrayCall(*arguments, *sizes), with the sizes of every result in turn."""
 
-    user: ArrayFunction
     parameters: Parameters
     dtypes: tuple[str, ...]
     ranks: tuple[int, ...]
-    origin: Origin | None = field(default=None, compare=False, metadata={"stored": False})
-    folds = False
 
     def __str__(self) -> str:
         return f"{self.user}{f'.{self.index}' * (len(self.ranks) > 1)}"
@@ -137,9 +150,6 @@ class ArrayCall(JointOp):
     def dtype(self, *inputs: Variable) -> str:
         return self.dtypes[self.index]
 
-    def weak(self, *inputs: Variable) -> bool:
-        return False
-
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         stop = len(inputs) - sum(self.ranks[self.index + 1 :])
         return tuple(sizes.natural(size.value) for size in inputs[stop - self.ranks[self.index] : stop])
@@ -150,9 +160,7 @@ class ArrayCall(JointOp):
         try:
             found = self.user.function(*map(lend, arguments), **self.parameters)
         except Exception as error:
-            error.add_note(
-                f"  in {self.user}" + (f", built at {self.origin.with_source()}" if self.origin else "")
-            )
+            self.blame(error)
             raise
         found = [found] if self.user.options["outputs"] is None else found
         if not isinstance(found, list | tuple) or len(found) != len(self.ranks):

@@ -84,6 +84,9 @@ class _Loop:
         results = distinct(
             inner.lower([*(self.rewritten[x] for x in wanted), *(self.updates[x] for x in carries)])
         )
+        for stage, data in inner.constants.items():
+            reads[stage] = Stage(stage.name, stage.dtype, stage.shape)
+            outer.constants[reads[stage]] = data
         updates = dict(zip((inner.stages[x] for x in carries), results[len(wanted) :], strict=True))
         stages = {x: Stage(f"{outer.name(x)}_{n}", x.dtype, outer.shape(x)) for n, x in enumerate(members)}
         region = Repeat(

@@ -34,7 +34,7 @@ class _Call:
 
 
 @lowers(HostOp)
-def _single_result(lowering: Lowering, op: Op, node: Variable, at: At) -> Stage:
+def single_result(lowering: Lowering, op: Op, node: Variable, at: At) -> Stage:
     return _Call(lowering, [node]).stages_for([node])[0]
 
 

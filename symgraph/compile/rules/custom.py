@@ -1,0 +1,37 @@
+"""A user's scalar function, as a call from inside the loop."""
+
+import numpy as np
+
+from codegen.ir.expr import Expr, make
+from codegen.ir.stages import Stage, elementwise
+from symgraph.compile.lowering import At, Lowering, lowers
+from symgraph.compile.rules.host import single_result
+from symgraph.graph.sizes import RuleError
+from symgraph.graph.variable import Variable
+from symgraph.ops.custom_scalar import ScalarCall
+from symgraph.ops.jitting import FAILED, SLOTS, word_type
+
+
+@lowers(ScalarCall)
+def _scalar_call(lowering: Lowering, op: ScalarCall, node: Variable, at: At) -> Expr | Stage:
+    jitted, shape = op.jitted([x.dtype for x in node.inputs]), lowering.shape(node)
+    if not jitted.is_native:  # numba is switched off, so that a debugger can step into the function
+        return single_result(lowering, op, node, at)
+    # The address is data, so that cached code holds none.
+    address = Stage(f"{op.user}_address_{len(lowering.stages)}", "int64", ())
+    lowering.constants[address] = np.array(jitted.entry.address, np.int64)
+    loads = [lowering.broadcast_load(x, at, shape) for x in node.inputs]
+    words = [_seen_as(x.cast(word_type(x.dtype)), "int64") for x in loads]
+    call = make("call", "int64", (address.load(()), *words), jitted.entry)
+    word = elementwise(f"{lowering.name(node)}_word", shape, call, str(node.origin)).load(at)
+
+    def problem(slot: int) -> RuleError:
+        op.on_numbers(jitted, jitted.noted(slot))
+        return RuleError(f"{op.user} failed, but not when it was called again", RuntimeError)
+
+    lowering.check(node, at, (word - FAILED).cast("uint64") >= SLOTS, word - FAILED, problem)
+    return _seen_as(word, word_type(node.dtype)).cast(node.dtype)
+
+
+def _seen_as(x: Expr, dtype: str) -> Expr:
+    return x if x.dtype == dtype else make("bitcast", dtype, (x,))
