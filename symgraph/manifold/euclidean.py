@@ -1,0 +1,151 @@
+"""Nearest neighbours of dense rows by Euclidean distance: an exact search, and an approximate index.
+
+The exact search puts the points in groups of 16. The k nearest points lie in the k groups whose own nearest
+points are nearest. So a matrix product screens the groups, keeping one number for each, and only the members
+of k groups are measured and ranked.
+"""
+
+from functools import cached_property, lru_cache
+from math import isqrt
+from typing import Any
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph.manifold.arrays import Array, exponent, row_blocks, smallest, thread_count
+from symgraph.manifold.extra import require
+
+GROUP = 16
+_TILE = 256  # groups screened by one call
+_FARTHEST = 1e12  # a query is brought this near, so that its squares fit in float32
+_FLOAT32_RESOLUTION = 2e-4  # a squared distance below this share of a squared norm has under three digits
+
+
+class Frame:
+    """Coordinates in which the data lie around the origin and within 2 of it, whatever their units."""
+
+    def __init__(self, data: Array) -> None:
+        self.exponent = exponent(data)
+        sample = data[:: len(data) // 1000 + 1]
+        self.centre = np.median(np.ldexp(sample, -self.exponent, dtype="float64"), axis=0)
+
+    def __call__(self, rows: Array, dtype: str) -> Array:
+        result = np.empty(rows.shape, dtype)
+        for block in row_blocks(*rows.shape):
+            with np.errstate(over="ignore"):
+                scaled = np.ldexp(rows[block], -self.exponent, dtype="float64")
+            result[block] = np.clip(scaled - self.centre, -_FARTHEST, _FARTHEST)
+        return result
+
+
+class ExactSearch:
+    def __init__(self, data: Array, mode: str) -> None:
+        self.data, self.frame, self.mode = data, Frame(data), mode
+
+    @cached_property
+    def _single(self) -> "_Groups":
+        return _Groups(self.data, self.frame, "float32", self.mode)
+
+    @cached_property
+    def _double(self) -> "_Groups":
+        return _Groups(self.data, self.frame, "float64", self.mode)
+
+    def __call__(self, queries: Array, count: int) -> tuple[Array, Array]:
+        """The rows of the `count` nearest points to each query, and their squared distances."""
+        if count * GROUP >= len(self.data):
+            return self._double.nearest(self.frame(queries, "float64"), count)
+        points = self.frame(queries, "float32")
+        rows, squares = self._single.nearest(points, count)
+        # Tight clusters far from the centre, and data dwarfed by an outlier, are beyond float32.
+        doubtful = squares.max(axis=1) <= _FLOAT32_RESOLUTION * np.square(points).sum(axis=1) + 1e-25
+        if doubtful.any():
+            rows[doubtful], squares[doubtful] = self._double.nearest(
+                self.frame(queries[doubtful], "float64"), count
+            )
+        return rows, squares
+
+
+class _Groups:
+    """The data as (group, feature, member), so that a group's members fill the lanes of a vector."""
+
+    def __init__(self, data: Array, frame: Frame, dtype: str, mode: str) -> None:
+        size, features = data.shape
+        self.count, self.mode = -(-size // GROUP), mode
+        padded = -(-self.count // _TILE) * _TILE
+        self.points = np.zeros((padded, features, GROUP), dtype)
+        self.half_norms = np.full((padded, GROUP), np.inf, dtype)  # inf marks the padding
+        for block in row_blocks(size, features):
+            group, member = np.divmod(np.arange(block.start, block.stop), GROUP)
+            self.points[group, :, member] = points = frame(data[block], dtype)
+            self.half_norms[group, member] = np.square(points).sum(axis=1) / 2
+
+    def nearest(self, queries: Array, count: int) -> tuple[Array, Array]:
+        screen, measure = _kernels(queries.shape[1], queries.dtype.name, self.mode)
+        if count >= self.count:
+            groups = np.tile(np.arange(self.count), (len(queries), 1))
+        else:
+            scores = np.empty((len(queries), len(self.points)), queries.dtype)
+            for start in range(0, len(self.points), _TILE):
+                tile = slice(start, start + _TILE)
+                scores[:, tile] = screen(queries, self.points[tile], self.half_norms[tile])
+            groups = smallest(scores[:, : self.count], count)
+        squares = measure(queries, self.points, self.half_norms, groups).reshape(len(queries), -1)
+        picks = smallest(squares, count)
+        rows = np.take_along_axis(groups, picks // GROUP, axis=1) * GROUP + picks % GROUP
+        return rows, np.take_along_axis(squares, picks, axis=1).astype("float64")
+
+
+@lru_cache(maxsize=16)
+def _kernels(features: int, dtype: str, mode: str) -> tuple[sg.Function, sg.Function]:
+    queries = T.matrix("queries", dtype, shape=(None, features))
+    points = T.tensor3("points", dtype, shape=(None, features, GROUP))
+    half_norms = T.matrix("half_norms", dtype, shape=(None, GROUP))
+    groups = T.lmatrix("groups")
+
+    # |q - p|^2 / 2, less the |q|^2 / 2 that a whole row shares.
+    scores = half_norms.T - T.tensordot(queries, points.dimshuffle(1, 2, 0), 1)
+    # Differences keep the digits that the product above cancels.
+    squares = T.sum((queries[:, None, :, None] - points[groups]) ** 2, axis=2)
+    squares = T.switch(T.isinf(half_norms[groups]), np.inf, squares)
+
+    # Symbolic from the start, so that no result depends on what was searched before.
+    any_rows = [sg.In(x, symbolic_axes=[0]) for x in (queries, points, half_norms)]
+    return (
+        sg.function([any_rows[0], points, half_norms], scores.min(axis=1), mode),
+        sg.function([*any_rows, sg.In(groups, symbolic_axes=[0, 1])], squares, mode),
+    )
+
+
+class ApproximateSearch:
+    """Faiss's inverted file: k-means cuts the data into cells, and a query searches the nearest cells."""
+
+    _PROBES = 24
+    _TRAINING_ROWS_PER_CELL = 48
+
+    def __init__(self, data: Array, mode: str) -> None:
+        require("faiss")
+        import faiss
+
+        faiss.omp_set_num_threads(thread_count())
+        self.exact = ExactSearch(data, mode)
+        size, features = data.shape
+        cells = max(min(2 * isqrt(size), size // self._TRAINING_ROWS_PER_CELL), 1)
+        self.index: Any = faiss.index_factory(features, f"IVF{cells},Flat")
+        clustering = faiss.extract_index_ivf(self.index).cp
+        clustering.min_points_per_centroid = 1
+        sample = np.random.default_rng(0).permutation(size)[: cells * self._TRAINING_ROWS_PER_CELL]
+        self.index.train(self.exact.frame(data[sample], "float32"))
+        for block in row_blocks(size, features):
+            self.index.add(self.exact.frame(data[block], "float32"))
+
+    def __call__(self, queries: Array, count: int) -> tuple[Array, Array]:
+        cell_size = self.index.ntotal // self.index.nlist
+        self.index.nprobe = max(self._PROBES, 8 * count // cell_size)
+        squares, rows = self.index.search(self.exact.frame(queries, "float32"), count)
+        squares = squares.astype("float64")
+        # The cells held too few points, or float32 could not tell them apart.
+        doubtful = (rows < 0).any(axis=1) | (squares.max(axis=1) <= 1e-25)
+        if doubtful.any():
+            rows[doubtful], squares[doubtful] = self.exact(queries[doubtful], count)
+        return rows, squares

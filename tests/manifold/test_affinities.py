@@ -1,0 +1,117 @@
+"""The neighbour searches against brute force, and P against scikit-learn's."""
+
+import numpy as np
+import pytest
+from scipy import sparse
+from scipy.spatial.distance import cdist, squareform
+from sklearn.manifold import _t_sne as reference
+from sklearn.metrics import pairwise_distances
+from sklearn.neighbors import NearestNeighbors, kneighbors_graph
+
+from symgraph.manifold import neighbors
+from symgraph.manifold.affinities import conditional, dense_joint, neighbor_count, sparse_joint
+from symgraph.manifold.neighbors import Space
+
+
+def space(data, metric="euclidean", params=None, search="exact"):
+    return Space(data, metric, params, search, None, "llvm")
+
+
+def nearest_others(space, count):
+    return np.concatenate([np.sort(block.rows) for block in space.nearest_others(count)])
+
+
+def brute_force(distances, count):
+    return np.sort(np.argsort(distances + np.diag(np.full(len(distances), np.inf)))[:, :count])
+
+
+def joint(space, perplexity):
+    size = space.data.shape[0]
+    blocks = space.nearest_others(neighbor_count(size, perplexity))
+    return sparse_joint(blocks, size, perplexity, "llvm").toarray()
+
+
+def error(ours, theirs):
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("perplexity", [5, 30])
+def test_dense_p_is_scikit_learns(digits, perplexity):
+    X = digits[0][:400]
+    ours = dense_joint(space(X).nearest_others(399), 400, perplexity, "llvm")
+    theirs = squareform(reference._joint_probabilities(cdist(X, X, "sqeuclidean"), perplexity, 0))
+    assert error(ours, theirs) < 1e-5
+    assert abs(ours - theirs).max() < 1e-5 * theirs.max()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+def test_sparse_p_is_scikit_learns(rng, metric):
+    X = rng.normal(size=(1100, 8))
+    graph = NearestNeighbors(n_neighbors=31, metric=metric).fit(X).kneighbors_graph(mode="distance")
+    graph.data **= 2
+    assert (
+        error(joint(space(X, metric), 10), reference._joint_probabilities_nn(graph, 10, 0).toarray()) < 1e-5
+    )
+
+
+def test_every_form_of_the_same_distances_gives_the_same_p(rng, monkeypatch):
+    X = rng.normal(size=(200, 8)) * (rng.random((200, 8)) < 0.8)
+    expected = joint(space(X), 10)
+    monkeypatch.setattr(neighbors, "_MAX_DENSIFIED", 0)
+    for other in (
+        space(sparse.csr_array(X * 1e200)),
+        space(cdist(X, X) * 1e-200, "precomputed"),
+        space(kneighbors_graph(X, 31, mode="distance"), "precomputed"),
+        space(kneighbors_graph(X, 50, mode="distance", include_self=True), "precomputed"),
+        space(X, "minkowski", {"p": 2}),
+        space(X, "mahalanobis", {"VI": np.eye(8)}),
+    ):
+        assert error(joint(other, 10), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "metric", ["seuclidean", "mahalanobis", "correlation", lambda a, b: abs(a - b).max()]
+)
+def test_other_metrics(rng, metric):
+    X = rng.normal(size=(40, 4)) * [1, 2, 5, 50]
+    assert np.array_equal(
+        nearest_others(space(X, metric), 5), brute_force(pairwise_distances(X, metric=metric), 5)
+    )
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", "far from the origin", "an outlier", "tight clusters", "huge", "tiny"]
+)
+def test_the_exact_search_is_exact(rng, kind):
+    X = rng.normal(size=(700, 8))
+    if kind == "far from the origin":
+        X += 1e9
+    if kind == "an outlier":
+        X[0] *= 1e14
+    if kind == "tight clusters":
+        X += 1e4 * rng.normal(size=(7, 8))[np.arange(700) % 7]
+    found = nearest_others(space(X * {"huge": 1e300, "tiny": 1e-300}.get(kind, 1)), 10)
+    assert np.array_equal(found[1:], brute_force(cdist(X, X), 10)[1:])
+
+
+def test_the_approximate_index_finds_nearly_all(digits, rng):
+    X = digits[0] + rng.normal(0, 0.01, digits[0].shape)
+    found, right = nearest_others(space(X, search="approx"), 30), brute_force(cdist(X, X), 30)
+    assert np.mean([len(set(a) & set(b)) for a, b in zip(found, right, strict=True)]) > 0.99 * 30
+
+
+def test_the_index_takes_over_where_the_exact_search_would_dominate():
+    sizes = [(70_000, 50), (700_000, 50), (70_000, 784), (5_000, 20_000)]
+    assert [neighbors.exact_search_dominates(*size) for size in sizes] == [False, True, True, False]
+
+
+def test_each_row_gets_its_perplexity_at_any_scale(rng):
+    squares = rng.random((50, 31)) * np.logspace(-250, 250, 50)[:, None]
+    squares[:, 0] *= 1e30
+    rows = conditional(squares, 10, "llvm").astype("float64")
+    np.testing.assert_allclose(np.exp(-np.sum(rows * np.log(rows + 1e-300), axis=1)), 10, rtol=1e-4)
+
+
+def test_more_duplicates_than_the_perplexity_share_all_the_weight():
+    rows = conditional(np.array([[0.0] * 20 + [1e-9] * 11]), 10, "llvm")
+    np.testing.assert_allclose(rows, [[0.05] * 20 + [0] * 11])
