@@ -10,6 +10,7 @@ from symgraph.autodiff.derived import Lop, Rop
 from symgraph.autodiff.reverse import DisconnectedInputError, grad
 from symgraph.compile.cloning import clone
 from symgraph.compile.definition import MissingInputError, UnusedInputError
+from symgraph.compile.drawing import draw
 from symgraph.compile.function import Function, In, function
 from symgraph.compile.resources import free_resources, memory_stats
 from symgraph.configuration import config
@@ -20,6 +21,7 @@ from symgraph.graph.variable import Variable
 from symgraph.ops.custom import array_op
 from symgraph.ops.custom_scalar import scalar_op
 from symgraph.ops.host import Assert, Print
+from symgraph.symbolic import from_sympy, to_sympy
 from symgraph.tensor.checkpoints import scan_checkpoints
 from symgraph.tensor.control import foldl, foldr, ifelse, map, reduce, scan, until
 
@@ -41,9 +43,11 @@ __all__ = [
     "clone",
     "config",
     "dprint",
+    "draw",
     "foldl",
     "foldr",
     "free_resources",
+    "from_sympy",
     "function",
     "grad",
     "gradient",
@@ -56,6 +60,7 @@ __all__ = [
     "scan_checkpoints",
     "shared",
     "tensor",
+    "to_sympy",
     "until",
     "verify_grad",
 ]

@@ -1,0 +1,189 @@
+"""A sympy expression as a graph, spelled as a person would, so that the stabilising rules recognise it."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, reduce
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+import symgraph.tensor as T
+from symgraph.graph.variable import Variable
+from symgraph.ops.base import as_variable, convert
+from symgraph.ops.custom import array_op
+from symgraph.ops.host import Polygamma
+from symgraph.ops.scalar import Digamma, ZeroMul
+from symgraph.ops.views import Broadcast, sizes_of
+from symgraph.symbolic.names import SAME_FUNCTIONS, SAME_LOGIC, SPECIAL
+from symgraph.tensor.elementwise import as_float
+
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "sec": lambda x: 1 / T.cos(x),
+    "csc": lambda x: 1 / T.sin(x),
+    "cot": lambda x: 1 / T.tan(x),
+    "sech": lambda x: 1 / T.cosh(x),
+    "csch": lambda x: 1 / T.sinh(x),
+    "coth": lambda x: 1 / T.tanh(x),
+    "asec": lambda x: T.arccos(1 / x),
+    "acsc": lambda x: T.arcsin(1 / x),
+    "acot": lambda x: T.arctan(1 / x),
+    "asech": lambda x: T.arccosh(1 / x),
+    "acsch": lambda x: T.arcsinh(1 / x),
+    "acoth": lambda x: T.arctanh(1 / x),
+    "sinc": lambda x: T.switch(T.eq(x, 0), 1, T.sin(x) / x),
+    "frac": lambda x: x - T.floor(x),
+    "Heaviside": lambda x, at_zero: T.switch(T.eq(x, 0), at_zero, as_float(T.sign(x)) / 2 + 0.5),
+    "ITE": T.switch,
+    "log1p": T.log1p,
+    "expm1": T.expm1,
+    **{theirs: getattr(T, ours) for theirs, ours in SPECIAL.items()},
+    "im": T.zeros_like,  # every variable is real
+    **dict.fromkeys(["re", "conjugate", "UnevaluatedExpr"], lambda x: x),
+}
+
+
+def from_sympy(expression: Any, variables: Mapping[Any, Any] | None = None, /, **named: Any) -> Any:
+    """The graph of a sympy expression, a matrix of them or a list of them.
+
+    `variables` and the keywords give each symbol, or its name, a variable or a value. They give each
+    undefined function a Python function of variables. Tensors broadcast, after a matrix's own axes.
+    """
+    return _Reader({**(variables or {}), **named}).read_all(expression)
+
+
+class _Reader:
+    def __init__(self, variables: Mapping[Any, Any]) -> None:
+        self.sympy, self.variables = import_module("sympy"), variables
+        self.known: dict[Any, Variable] = {}
+
+    def read_all(self, expression: Any) -> Any:
+        if isinstance(expression, list | tuple):
+            return [self.read_all(item) for item in expression]
+        if isinstance(expression, str):  # sympy would run it as Python
+            raise TypeError("from_sympy takes an expression, not text; sympy.sympify makes one")
+        if not isinstance(expression, self.sympy.MatrixBase | self.sympy.NDimArray):
+            return self.read(self.sympy.sympify(expression, strict=True))
+        items = [self.read(x) for x in self.sympy.flatten(expression.tolist())]
+        sizes = sizes_of(T.add(0, *items))
+        return T.stack([Broadcast()(x, *sizes) for x in items]).reshape((*expression.shape, *sizes))
+
+    def read(self, e: Any) -> Variable:
+        if e not in self.known:
+            self.known[e] = as_variable(self._translate(e))
+        return self.known[e]
+
+    def _given(self, key: Any) -> Any:
+        for candidate in (key, key.name):
+            if candidate in self.variables:
+                return self.variables[candidate]
+        alike = any(getattr(other, "name", None) == key.name for other in self.variables)
+        hint = ": the one given has other assumptions" if alike else ""
+        raise ValueError(f"from_sympy needs a value for {key.name}{hint}")
+
+    def _translate(self, e: Any) -> Any:
+        sympy, name = self.sympy, type(e).__name__
+        if e.is_Symbol:
+            return self._given(e)
+        if isinstance(e, sympy.core.function.AppliedUndef):
+            return self._given(e.func)(*map(self.read, e.args))
+        if isinstance(e, sympy.logic.boolalg.BooleanAtom):
+            return bool(e)
+        if e.is_number:
+            return self._number(e)
+        if e.is_Add:
+            return self._sum(e)
+        if e.is_Mul or e.is_Pow:
+            return self._product(e)
+        if name == "Piecewise":
+            *pieces, (last, condition) = e.args
+            result = self.read(last) if condition is sympy.true else self._piece(last, condition, math.nan)
+            for value, condition in reversed(pieces):
+                result = self._piece(value, condition, result)
+            return result
+        if name == "polygamma" and e.args[0].is_Integer and e.args[0] >= 0:
+            return (Polygamma(int(e.args[0])) if e.args[0] else Digamma)(as_float(self.read(e.args[1])))
+        if name in _COMPOSED:
+            return _COMPOSED[name](*map(self.read, e.args))
+        if op := SAME_FUNCTIONS.get(name) or SAME_LOGIC.get(name):
+            arguments = [convert(x, "bool") if name in SAME_LOGIC else x for x in map(self.read, e.args)]
+            return op(*arguments) if len(arguments) == 1 else reduce(op, arguments)
+        if (done := e.doit(deep=False)) != e:  # a derivative, a sum, an integral
+            return self.read(done)
+        if e.is_Function and all(isinstance(x, sympy.Expr) for x in e.args):
+            arguments = [self.read(x) for x in e.args]
+            return _special_function(e.func, len(arguments))(as_float(T.add(*arguments)).dtype, *arguments)
+        raise NotImplementedError(f"from_sympy cannot convert {name}, in {e}")
+
+    def _piece(self, value: Any, condition: Any, otherwise: Any) -> Variable:
+        return T.switch(self.read(condition), self.read(value), otherwise)
+
+    def _number(self, e: Any) -> int | float:
+        if e.is_Integer and abs(e) < 2**31:
+            return int(e)
+        try:
+            return float(e)
+        except TypeError:
+            raise ValueError(f"from_sympy takes real numbers only, not {e}") from None
+
+    def _sum(self, e: Any) -> Variable:
+        added = [term for term in e.args if not term.could_extract_minus_sign()]
+        taken = [self.read(-term) for term in e.args if term not in added]
+        return reduce(T.sub, taken, T.add(*map(self.read, added)) if added else -taken.pop(0))
+
+    def _product(self, e: Any) -> Variable:
+        coefficient, rest = e.as_coeff_Mul()
+        ratio = coefficient.as_numer_denom() if coefficient.is_Rational else (coefficient, 1)
+        above, below = ([self.read(self.sympy.S(abs(x)))] * (abs(x) != 1) for x in ratio)
+        for factor in self.sympy.Mul.make_args(rest):
+            base, power = factor.args if factor.is_Pow else (factor, self.sympy.S.One)
+            divides = power.is_number and power.is_negative
+            (below if divides else above).append(self._power(base, -power if divides else power))
+        result = T.mul(*above) if above else as_variable(1)
+        result = result / T.mul(*below) if below else result
+        return -result if coefficient.is_negative else result
+
+    def _power(self, base: Any, power: Any) -> Variable:
+        x = self.read(base)
+        if power == 1:
+            return x
+        if power == self.sympy.S.Half:
+            return T.sqrt(x)
+        return x ** self.read(power) if power.is_Integer else (x * 1.0) ** self.read(power)
+
+
+@cache
+def _special_function(function: Any, count: int) -> Callable[..., Variable]:
+    """SciPy computes what has no op of ours, and sympy says what its derivative is."""
+    sympy = import_module("sympy")
+    symbols: Sequence[Any] = sympy.symbols(f"x:{count}")
+    try:
+        compute = sympy.lambdify(symbols, function(*symbols), "scipy")
+        with np.errstate(all="ignore"):
+            compute(*[np.ones(2)] * count)
+    except (NameError, NotImplementedError, TypeError):
+        raise NotImplementedError(f"from_sympy cannot convert {function}: SciPy does not have it") from None
+
+    def real(*values: Any, dtype: str) -> Any:
+        result = compute(*values)
+        return np.where(np.imag(result) == 0, np.real(result), np.nan)
+
+    def grad(g: Variable, *nodes: Variable, dtype: str) -> list[Variable | None]:
+        given = dict(zip(symbols, nodes, strict=False))
+        return [slope(function(*symbols).diff(x), g, given) for x in symbols]
+
+    def slope(derivative: Any, g: Variable, given: Mapping[Any, Variable]) -> Variable:
+        try:
+            return ZeroMul(g, from_sympy(derivative, given))
+        except NotImplementedError:  # as in the order of a Bessel function
+            return ZeroMul(g, math.nan)
+
+    real.__name__ = str(function)
+    op = array_op(real, dtype=lambda *_, dtype: dtype, grad=grad, borrow=True)
+
+    def apply(dtype: str, *arguments: Variable) -> Variable:
+        sizes = sizes_of(T.add(*arguments))
+        result: Variable = op(*(Broadcast()(x, *sizes) for x in arguments), dtype=dtype)
+        return result
+
+    return apply

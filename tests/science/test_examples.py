@@ -1,0 +1,29 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.optimize
+import sympy
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_gaussian_process_matches_scikit_learn():
+    example = runpy.run_path(str(EXAMPLES / "gaussian_process/gaussian_process.py"), run_name="__main__")
+    theirs = example["fit_with_scikit_learn"](*example["measurements"]())
+    assert example["likelihood"] == pytest.approx(theirs.log_marginal_likelihood(example["logs"]), abs=1e-9)
+    assert example["likelihood"] == pytest.approx(theirs.log_marginal_likelihood(), abs=1e-6)
+    np.testing.assert_allclose(example["logs"], theirs.kernel_.theta, atol=1e-3)
+
+
+def test_the_formula_fit_matches_curve_fit():
+    example = runpy.run_path(str(EXAMPLES / "formula_fit/formula_fit.py"), run_name="__main__")
+    symbols = {x.name: x for x in example["formula"].free_symbols}
+    model = sympy.lambdify([symbols[name] for name in ["t", *example["TRUTH"]]], example["formula"])
+    best, covariance = scipy.optimize.curve_fit(
+        model, *example["measurements"](), [*example["TRUTH"].values()]
+    )
+    values, errors = np.array(list(example["found"].values())).T
+    np.testing.assert_allclose(values, best, rtol=1e-6)
+    np.testing.assert_allclose(errors, np.sqrt(np.diag(covariance)), rtol=0.02)
