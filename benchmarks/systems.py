@@ -1,10 +1,10 @@
 """Each system imports itself, and returns a function that turns a workload into a callable step."""
 
-import os
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
+
+from benchmarks.workload import Operations
 
 
 class Unsupported(Exception):
@@ -15,31 +15,36 @@ def _unsupported(*arguments):
     raise Unsupported
 
 
-def _operations(module, **others):
-    return SimpleNamespace(
-        **{name: getattr(module, name) for name in ("exp", "log", "tanh", "sqrt")}, **others
-    )
-
-
-def _graph_step(library, T, ops, workload):
+def _graph_step(library, T, ops, workload, symbolic=False):
+    library.config.floatX = workload.dtype
     parameters = {name: library.shared(value) for name, value in workload.parameters.items()}
     fixed = {name: library.shared(value) for name, value in workload.fixed.items()}
-    inputs = {name: T.tensor(dtype="float32", shape=(None,) * x.ndim) for name, x in workload.batch.items()}
+    inputs = {
+        name: T.tensor(dtype=x.dtype.name, shape=(None,) * x.ndim) for name, x in workload.batch.items()
+    }
     loss, updates = workload.loss(ops, **parameters, **fixed, **inputs), []
     for (name, parameter), gradient in zip(
         parameters.items(), T.grad(loss, [*parameters.values()]), strict=True
     ):
         slots = [library.shared(np.zeros_like(workload.parameters[name])) for _ in range(workload.slots)]
-        values = [T.cast(value, "float32") for value in workload.update(ops, parameter, gradient, slots)]
+        values = [T.cast(value, workload.dtype) for value in workload.update(ops, parameter, gradient, slots)]
         updates += zip([parameter, *slots], values, strict=True)
-    return partial(library.function([*inputs.values()], loss, updates=updates), *workload.batch.values())
+    declared = [library.In(x, symbolic_axes=[0]) if symbolic else x for x in inputs.values()]
+    return partial(library.function(declared, loss, updates=updates), *workload.batch.values())
 
 
 def _graph_operations(library, T, **others):
     def scan(cell, sequence, start):
         return library.scan(cell, sequences=[sequence], outputs_info=[start])[0]
 
-    return _operations(T, scan=scan, relu=lambda x: T.maximum(x, np.float32(0)), **others)
+    return Operations(
+        T,
+        scan=scan,
+        relu=lambda x: T.maximum(x, np.float32(0)),
+        logsumexp=partial(T.logsumexp, axis=-1),
+        swap_last=lambda x: x.transpose(0, 2, 1),
+        **others,
+    )
 
 
 def symgraph():
@@ -51,6 +56,7 @@ def symgraph():
         T,
         softmax=T.nnet.softmax,
         sigmoid=T.nnet.sigmoid,
+        softplus=T.nnet.softplus,
         correlate=lambda x, filters: T.nnet.conv2d(x, filters, filter_flip=False),
         max_pool=lambda x: T.signal.pool.pool_2d(x, (2, 2), ignore_border=True),
     )
@@ -58,23 +64,31 @@ def symgraph():
 
 
 def pytensor():
-    os.environ["PYTENSOR_FLAGS"] = f"floatX=float32,base_compiledir={os.environ['BENCHMARK_CACHE']}"
     import pytensor as library
     import pytensor.tensor as T
 
     softmax = partial(T.special.softmax, axis=-1)
     ops = _graph_operations(
-        library, T, softmax=softmax, sigmoid=T.sigmoid, correlate=_unsupported, max_pool=None
+        library,
+        T,
+        softmax=softmax,
+        sigmoid=T.sigmoid,
+        softplus=T.softplus,
+        correlate=_unsupported,
+        max_pool=None,
     )
     return partial(_graph_step, library, T, ops)
 
 
 def jax():
-    from jax import jit, lax, nn, tree, value_and_grad
+    from jax import config, jit, lax, nn, tree, value_and_grad
     from jax import numpy as jnp
 
-    ops = _operations(
+    ops = Operations(
         jnp,
+        softplus=nn.softplus,
+        logsumexp=partial(nn.logsumexp, axis=-1),
+        swap_last=jnp.matrix_transpose,
         softmax=nn.softmax,
         sigmoid=nn.sigmoid,
         relu=nn.relu,
@@ -85,6 +99,8 @@ def jax():
     )
 
     def build(workload):
+        config.update("jax_enable_x64", workload.dtype == "float64")
+
         @partial(jit, donate_argnums=0)
         def advance(state, data):
             values = {name: items[0] for name, items in state.items()}
@@ -104,8 +120,7 @@ def jax():
     return build
 
 
-def _torch(compiles):
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["BENCHMARK_CACHE"]
+def _torch_operations(**others):
     import torch
     from torch.nn import functional
 
@@ -113,15 +128,25 @@ def _torch(compiles):
         return torch.stack([state := cell(x, state) for x in sequence])
 
     torch.set_flush_denormal(True)
-    ops = _operations(
+    return Operations(
         torch,
+        softplus=functional.softplus,
+        logsumexp=partial(torch.logsumexp, dim=-1),
+        swap_last=lambda x: x.mT,
         softmax=partial(torch.softmax, dim=-1),
         sigmoid=torch.sigmoid,
         relu=torch.relu,
         scan=scan,
         correlate=functional.conv2d,
         max_pool=partial(functional.max_pool2d, kernel_size=2),
+        **others,
     )
+
+
+def _torch(compiles):
+    import torch
+
+    ops = _torch_operations()
 
     def build(workload):
         if compiles and "start" in workload.batch:
@@ -155,10 +180,54 @@ def _torch(compiles):
     return build
 
 
+def _torch_idioms():
+    """PyTorch's own layers, sparse gradients and fused optimisers, in place of the formulas."""
+    import torch
+    from torch.nn import functional
+
+    def gru(x, start, W, U, b, width):
+        weights = [W.T, U.T, b, torch.zeros_like(b)]
+        return torch.gru(x, start[None], weights, True, 1, 0.0, True, False, False)[0]
+
+    ops = _torch_operations(
+        gru=gru,
+        cross_entropy=partial(functional.cross_entropy, reduction="sum"),
+        layer_norm=lambda x, gain, bias, width: functional.layer_norm(x, [width], gain, bias),
+        attention=lambda q, k, v, width: functional.scaled_dot_product_attention(q[None], k[None], v[None])[
+            0
+        ],
+        rows=lambda table, positions: functional.embedding(positions, table, sparse=True),
+    )
+
+    def build(workload):
+        parameters = {name: torch.tensor(x, requires_grad=True) for name, x in workload.parameters.items()}
+        data = {name: torch.tensor(x) for name, x in (workload.batch | workload.fixed).items()}
+        if workload.rate:
+            momentum = workload.momentum
+            optimiser = torch.optim.SGD(parameters.values(), workload.rate, momentum, fused=momentum > 0)
+        else:
+            optimiser = torch.optim.Adam(parameters.values(), eps=1e-6, fused=True)
+            for x in parameters.values():  # a late step, since the formula has no bias correction
+                slots = {name: torch.zeros_like(x) for name in ("exp_avg", "exp_avg_sq")}
+                optimiser.state[x] = slots | {"step": torch.tensor(1e6)}
+
+        def step():
+            optimiser.zero_grad()
+            loss = workload.loss(ops, **parameters, **data)
+            loss.backward()
+            optimiser.step()
+            return loss.detach()
+
+        return step
+
+    return build
+
+
 SYSTEMS = {
     "symgraph": symgraph,
     "JAX": jax,
     "PyTorch": partial(_torch, compiles=False),
+    "PyTorch idioms": _torch_idioms,
     "torch.compile": partial(_torch, compiles=True),
     "PyTensor": pytensor,
 }
