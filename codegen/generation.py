@@ -1,11 +1,13 @@
 """From a program of stages to LLVM IR. A hit in the cache skips this, and its imports."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from codegen.ir import loops, printer
 from codegen.ir.stages import Program, Signature
 from codegen.llvm.builder import Module
 from codegen.llvm.entry import emit_entry
+from codegen.llvm.product import packer_name, product_name
 from codegen.llvm.timing import describe, timed_parts
 from codegen.options import Options
 from codegen.schedule.plan import Schedule, schedule
@@ -42,10 +44,19 @@ class Generated:
         }
 
 
-def generate(program: Program, signature: Signature, options: Options, target: Target) -> Generated:
+def generate(
+    program: Program,
+    signature: Signature,
+    options: Options,
+    target: Target,
+    prepare: Callable[[list[str]], None],
+) -> Generated:
+    """`prepare` hears of the product routines early, so that LLVM works on them meanwhile."""
     supplied = [*signature.arguments, *signature.cells, *signature.constants]
     target = replace(target, parallel_work=options.parallel_work)
     plan = schedule(program, supplied, target, options.flush_denormals)
+    products = [x for x in loops.walk(plan.loops.body) if isinstance(x, loops.Product)]
+    prepare([name for x in products for name in (product_name(x.tile), packer_name(x.tile, x.right))])
     module = Module(target)
     emit_entry(module, program, signature, plan.loops, options)
     return Generated(program, plan, module)

@@ -58,15 +58,15 @@ class Executable:
         self.entry: Callable[..., Any] = cpython.builtin_function(library["entry"], self.bound)
         ARENAS.watch(self, self.bound)
 
-    def _generate(self) -> "Generated":
+    def _generate(self, prepare: Callable[[list[str]], None] = lambda _: None) -> "Generated":
         from codegen.generation import generate
 
-        return generate(self.program, self.signature, self.options, self.target)
+        return generate(self.program, self.signature, self.options, self.target, prepare)
 
     def _compile(self, linker: Linker, fingerprint: Fingerprint) -> Any:
         """The cache's entry: the code, each host call's function and array types, and the kernel count."""
         linker.prepare(RUNTIME)
-        generated = self._generate()
+        generated = self._generate(linker.prepare)
         module = generated.module
         translations = [jit.Translation(piece, self.target) for piece in module.pieces(available_cores())]
         linker.prepare(module.imports)

@@ -130,6 +130,9 @@ def make(
         return const((at[0] + 2**63) % 2**64 - 2**63, "int64")
     if op == "select" and args[0].op == "const":
         return args[1] if args[0].source else args[2]
+    if op == "cast" and args[0].op == "select" and all(x.op == "const" for x in args[0].args[1:]):
+        # A weak `switch(c, inf, 0)` then selects in the narrow type.
+        return make("select", dtype, (args[0].args[0], *(x.cast(dtype) for x in args[0].args[1:])))
     if op == "mul" and any(ones := [arg.op == "const" and arg.source == 1 for arg in args]):
         return args[ones[0]]
     key = (op, dtype, args, source, at)

@@ -149,6 +149,7 @@ class Kernel:
     flush_denormals: bool | None = None  # None where it has no floats
     inline: bool = False  # no function of its own
     origins: tuple[str, ...] = ()  # the user's lines, those with the most work first
+    work: Size = 0  # less its products, which are routines of their own
 
 
 @dataclass(frozen=True)

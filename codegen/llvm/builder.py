@@ -108,10 +108,13 @@ class Module:
     def pieces(self, most: int) -> list[str]:
         """The source as at most that many modules of like size, which link into one library."""
         texts = {name: str(function) for name, function in self.functions.items()}
-        count = max(1, min(most, len(texts), sum(map(len, texts.values())) // _SMALLEST_PIECE))
+        effort = {
+            name: len(text) // (2 if self.functions[name].is_cold else 1) for name, text in texts.items()
+        }
+        count = max(1, min(most, len(texts), sum(effort.values()) // _SMALLEST_PIECE))
         pieces: list[dict[str, str]] = [{} for _ in range(count)]
-        for name in sorted(texts, key=lambda name: -len(texts[name])):
-            min(pieces, key=lambda piece: sum(map(len, piece.values())))[name] = texts[name]
+        for name in sorted(texts, key=lambda name: -effort[name]):
+            min(pieces, key=lambda piece: sum(effort[other] for other in piece))[name] = texts[name]
         return [self._source(piece) for piece in pieces]
 
     def __str__(self) -> str:
@@ -141,13 +144,15 @@ class Builder:
         self.module, self.target = module, module.target
         self.parameters = [Value(f"%{parameter}", dtype) for parameter, dtype in parameters.items()]
         listed = ", ".join(map(str, self.parameters))
-        self.header = f"define {type_of(returns)} @{name}({listed}) #0 {{"
+        self.header = f"define {type_of(returns)} @{name}({listed}) #0"
+        self.is_cold = False  # so little time is spent here that LLVM should hurry, and skip its own passes
         self.lines = ["start:"]
         self.pieces = [self.lines]
         self.block, self.count = "start", 0
 
     def __str__(self) -> str:
-        return "\n".join([self.header, *(line for piece in self.pieces for line in piece), "}"])
+        header = self.header + " noinline optnone" * self.is_cold + " {"
+        return "\n".join([header, *(line for piece in self.pieces for line in piece), "}"])
 
     def cut(self) -> list[str]:
         """The lines so far. Appending to them later puts an instruction at this point."""

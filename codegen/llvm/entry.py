@@ -11,7 +11,7 @@ from codegen.llvm.arrays import list_item, table_row
 from codegen.llvm.builder import NULL, Builder, Module, Value, constant
 from codegen.llvm.layout import Frame
 from codegen.llvm.pool import thread_count
-from codegen.llvm.program import emit_program
+from codegen.llvm.program import emit_program, is_long
 from codegen.llvm.scalar import cast
 from codegen.llvm.values import ValueEmitter
 from codegen.options import Options
@@ -24,8 +24,9 @@ def emit_entry(
 ) -> None:
     supplied = [*signature.arguments, *signature.cells, *signature.constants]
     layout = Frame(loops, [*supplied, *program.outputs])
-    emit_program(module, layout, loops.body, options.profile)
+    emit_program(module, layout, loops, options.profile)
     b = module.function("entry", "ptr", bound="ptr", args="ptr", nargs="int64")
+    b.is_cold = is_long(loops.work)
     bound, arguments, argument_count = b.parameters
     for symbol in signature.symbols:
         layout.word_of(symbol)

@@ -1,11 +1,11 @@
 """The function `program`, which runs the kernels, with the loops, conditions and checks around them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 from codegen.ir import loops
 from codegen.ir.loops import CHUNK, WORKER, Statement
-from codegen.ir.sizes import Symbol
+from codegen.ir.sizes import Size, Symbol, estimate
 from codegen.ir.stages import PASSED
 from codegen.llvm import float_mode, frame
 from codegen.llvm.builder import FALSE, NULL, Builder, Iteration, Module, Value, constant
@@ -13,12 +13,29 @@ from codegen.llvm.emitter import KernelEmitter
 from codegen.llvm.layout import Frame
 from codegen.llvm.timing import timed_parts, timing
 
+_LONG_WORK = 1 << 22  # a call that takes tens of microseconds
+_COLD_SHARE = 0.002
 
-def emit_program(module: Module, layout: Frame, body: Sequence[Statement], profile: bool) -> None:
-    b = module.function("program", "int64", frame="ptr")
+
+def is_long(work: Size) -> bool:
+    return isinstance(work, int) and work >= _LONG_WORK
+
+
+def emit_program(module: Module, layout: Frame, plan: loops.Loops, profile: bool) -> None:
+    b, body = module.function("program", "int64", frame="ptr"), plan.body
+    b.is_cold = is_long(plan.work) and not any(isinstance(s, loops.Loop) for s in _top_level(body))
     calls = [s for s in loops.walk(body) if isinstance(s, loops.Call)]
     _ProgramEmitter(b, layout, calls, list(timed_parts(body)) if profile else []).statements(body)
     b.ret(0)
+    for kernel in _top_level(body) if is_long(plan.work) else ():
+        if isinstance(kernel, loops.Kernel):
+            module.functions[kernel.name].is_cold = estimate(kernel.work) < _COLD_SHARE * estimate(plan.work)
+
+
+def _top_level(body: Sequence[Statement]) -> Iterator[Statement]:
+    """What runs at most once in a call."""
+    for statement in body:
+        yield from _top_level(statement.body) if isinstance(statement, loops.When) else [statement]
 
 
 class _ProgramEmitter(KernelEmitter):

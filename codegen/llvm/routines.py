@@ -12,6 +12,8 @@ def routines_module(names: tuple[str, ...], target: Target) -> Module:
     if "." in names[0]:
         define_routine(module, names[0])
     else:
-        define_array_routines(module)
         define_pool_routines(module)
+        for function in module.functions.values():
+            function.is_cold = True  # their time goes on atomic operations
+        define_array_routines(module)
     return module

@@ -18,6 +18,7 @@ from codegen.schedule.vectorize import SAFE_ADDITIONS, Range, Sink, is_safe, sim
 from codegen.target import Target
 
 _BLOCK_ELEMENTS = 4096  # a few arrays of this size stay in the first-level cache
+_SUMMED_ROWS = 8
 _MAX_CHUNKS = 64
 _MAX_PARTIALS, _MAX_PARTIAL_BYTES, _ROWS_PER_PARTIAL = 32, 96 << 20, 64
 _FEW_VALUES = 16
@@ -43,7 +44,9 @@ class Blocks:
         if not block:
             widest = max((volume(x.extent for x in t.loops if x is not t.row) for t in tasks), key=estimate)
             walks_columns = any(len(task.loops) > 1 and task.row is task.loops[-1] for task in tasks)
-            block = maximum(_BLOCK_ELEMENTS // maximum(widest, 1), 64 if walks_columns else 1)
+            sums_columns = any(task.row_axis is None and task.stage.shape for task in tasks)
+            fewest = 64 if walks_columns else _SUMMED_ROWS if sums_columns else 1
+            block = maximum(_BLOCK_ELEMENTS // maximum(widest, 1), fewest)
             block = 1 << block.bit_length() - 1 if isinstance(block, int) else block
         return (
             max(1, min(block, self.rows)) if isinstance(block, int) and isinstance(self.rows, int) else block

@@ -62,7 +62,8 @@ def _split(root: Expr, with_scalars: bool) -> _Product:
         if x.op == "mul":
             a, b = (products[arg] for arg in x.args)
             return _Product(a.rest * b.rest, a.constant * b.constant, a.scalars + b.scalars)
-        if (k := _linear_argument(x)) is None:
+        # For a mere constant, do not repeat a division that other work may share.
+        if (k := _linear_argument(x)) is None or ("div" in x.op and not with_scalars):
             return _Product(x)
         inner = products[x.args[k]]
         return inner._replace(rest=make(x.op, x.dtype, (*x.args[:k], inner.rest, *x.args[k + 1 :])))

@@ -37,13 +37,15 @@ class KernelBuilder:
         body = [statement for nest in self.group.nests for statement in self._nest(nest)]
         heaviest = sorted(self.group.tasks, key=lambda task: -estimate(task.work))
         origins = tuple(dict.fromkeys(x.stage.origin for x in heaviest if x.stage.origin))
+        work = sum(task.work for task in heaviest if not task.is_product)
         if self.blocks is None:
-            yield Kernel(name, tuple(body), 1, flush, origins=origins)
+            yield Kernel(name, tuple(body), 1, flush, origins=origins, work=work)
             return
         body = self.blocks.over_chunk(body, interruptible)
-        yield Kernel(name, tuple(body), self.blocks.chunks, flush, origins=origins)
+        yield Kernel(name, tuple(body), self.blocks.chunks, flush, origins=origins, work=work)
         if totals := self.blocks.combine_partials():
-            yield Kernel(f"{name}_totals", tuple(totals), 1, flush, origins=origins)
+            work = self.blocks.chunks * sum(volume(x.stage.shape) for x in heaviest if x.row_axis is None)
+            yield Kernel(f"{name}_totals", tuple(totals), 1, flush, origins=origins, work=work)
 
     def _range(self, counter: Index, row: Size | None) -> Range:
         return self.blocks.range(counter) if self.blocks and counter is row else Range.whole(counter)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from codegen.ir.expr import Expr, Rewriter
+from codegen.ir.expr import Expr, Rewriter, postorder
 from codegen.ir.sizes import Index, Size, estimate, free_in, index, indices
 from codegen.ir.stages import Stage, copy_of, elementwise
 from codegen.schedule.cost import SMALL, elements, is_small, long_loops
@@ -13,6 +13,7 @@ from codegen.schedule.tasks import Task, Write
 
 _SHORT_REDUCTION = 32  # too short to pay for combining a vector's lanes
 _FEW_ROWS = 256
+_FEW_ITEMS, _LARGE_ITEM = 4, 1 << 20
 
 
 def shape_tasks(placement: Placement) -> list[Task]:
@@ -71,7 +72,7 @@ def commits(
 
 def task_for(stage: Stage, definition: Stage, is_product: bool = False, is_thin: bool = False) -> Task:
     assert definition.body is not None
-    short = [loop for loop in definition.loops if is_small(loop.extent)]
+    short = [loop for loop in definition.loops if is_small(loop.extent) and not _is_batch(loop, definition)]
     is_sweep = (
         (definition.combine or is_thin) and not definition.base and len(definition.loops) - len(short) >= 2
     )
@@ -90,6 +91,27 @@ def task_for(stage: Stage, definition: Stage, is_product: bool = False, is_thin:
     return replace(task, row=_natural_row(task), checks=definition.checks)
 
 
+def _is_batch(loop: Index, definition: Stage) -> bool:
+    """Whether it comes first, and its steps share no pairwise work that unrolling would save."""
+    assert definition.body is not None
+    shared = (x for x in postorder([definition.body]) if loop not in x.free)
+    return loop is definition.loops[0] and not any(len(long_loops(x.free)) >= 2 for x in shared)
+
+
+def _divisible(task: Task) -> list[Index]:
+    """The long loops; and a short batch before them, if its items are small enough to hold in scratch."""
+    loops, batch = long_loops(task.loops), task.loops[:1]
+    item = sorted(estimate(loop.extent) for loop in loops)[-2:]
+    if (
+        len(loops) > 1
+        and batch[0] not in loops
+        and estimate(batch[0].extent) >= _FEW_ITEMS
+        and elements(item) <= _LARGE_ITEM
+    ):
+        return [*batch, *loops]
+    return loops
+
+
 def _natural_row(task: Task) -> Index | None:
     at = task.writes[0].at
     if task.base is not None:
@@ -97,7 +119,11 @@ def _natural_row(task: Task) -> Index | None:
         return next((loop for loop in task.loops[:1] if loop in at), None)
     if task.is_product:
         rows, columns, depth = (estimate(loop.extent) for loop in task.product[:3])
-        batches = [loop for loop in task.loops if loop not in task.product[:3] and estimate(loop.extent) >= 4]
+        batches = [
+            loop
+            for loop in task.loops
+            if loop not in task.product[:3] and estimate(loop.extent) >= _FEW_ITEMS
+        ]
         if batches:
             return min(batches, key=lambda loop: loop not in at)
         if depth >= 8 * _FEW_ROWS and max(rows, columns) < 128:
@@ -166,9 +192,7 @@ def _with_streams(tasks: list[Task], placement: Placement) -> list[Task]:
         for version in versions:
             streamed = [load for load in version.loads if load.source in placement.streamable]
             if streamed and not version.is_streamed and version.base is None and version.loops:
-                version.row = next(
-                    (at for at in streamed[0].at if at in long_loops(version.loops)), version.row
-                )
+                version.row = next((at for at in streamed[0].at if at in _divisible(version)), version.row)
             for source in dict.fromkeys(load.source for load in streamed):
                 readers[source].append(version)
             result.append(version)

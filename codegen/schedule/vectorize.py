@@ -14,6 +14,7 @@ from codegen.target import Target
 
 SAFE_ADDITIONS = 256  # a float32 sum of this many terms stays within about 2e-6
 _LANE_COMBINING_COST = 10
+_FEW_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,11 @@ def arrange(
     # An axis that fits one vector moves outside the loops that sum over it, and so sums in a register.
     while trips <= lanes and (depth := loops.index(vector)) and is_reduced(loops[depth - 1]):
         loops[depth - 1 : depth + 1] = vector, loops[depth - 1]
+    # So do a block's few rows move inside: a column sum then visits memory once for all of them.
+    for loop in loops[: loops.index(vector)] if not keep_order else ():
+        if is_reduced(loop) and estimate(loop.trips) <= _FEW_ROWS:
+            loops = [*(other for other in loops if other is not loop), loop]
+            break
     if trips >= 16 * lanes and len(sinks) <= 8 and sum(map(price, exprs)) <= 5 * target.registers:
         lanes *= 2  # two independent chains keep the processor busy
     while lanes >= 2 * trips and lanes > 2:

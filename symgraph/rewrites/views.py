@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from symgraph.graph.variable import Variable, constant
+from symgraph.ops.gradients import DisconnectedGrad, GradClip, GradScale, ZeroGrad
 from symgraph.ops.indexing import Subtensor
 from symgraph.ops.reductions import Max, Min, Reduction, Sum
 from symgraph.ops.softmax import LogSumExp
@@ -10,9 +11,9 @@ from symgraph.ops.views import DimShuffle, Reshape, Shape, shuffle
 from symgraph.rewrites.engine import rewrite
 
 
-@rewrite(Subtensor)
+@rewrite(Subtensor, ZeroGrad, DisconnectedGrad, GradClip, GradScale)
 def drop_marker(node: Variable) -> Variable | None:
-    """The marker only matters while the graph is built."""
+    """A marker only matters while the graph is built and differentiated."""
     return node.inputs[0]
 
 

@@ -159,6 +159,34 @@ def test_attention_scores_are_streamed(rng):
     assert f.stats.scratch_bytes < 2000 * 2000 * 4 / 3
 
 
+@pytest.mark.parametrize("batch", [4, 8])
+def test_a_short_batch_of_attention_is_divided_by_item(batch, rng):
+    def slopes(q, k, v):
+        return T.grad(T.sum((T.nnet.softmax(q @ k.transpose(0, 2, 1)) @ v) ** 2), [q, k, v])
+
+    arrays = rng.standard_normal((3, batch, 300, 24))
+    f = compiled(slopes, *arrays)
+    assert_same(f(*arrays), compiled(slopes, *arrays, mode="numpy")(*arrays), slack=10)
+    text = f.explain("loops")
+    assert (text.count(" exp("), "_partials" in text) == (1, False)
+
+
+def test_column_sums_take_several_rows_in_registers(rng):
+    x = rng.standard_normal((500, 3000), "float32")
+    f = compiled(lambda x: T.exp(x).sum(axis=0), x)
+    assert_same(f(x), np.exp(x.astype("float64")).sum(axis=0).astype("float32"))
+    assert re.search(r"lanes:\s+reset acc0\s+for i in block", f.explain("loops"))
+
+
+def test_a_gather_and_its_gradient_share_one_bounds_check(rng):
+    arrays = rng.standard_normal((50, 3)), np.array([4, -7, 4])
+    f = compiled(lambda W, rows: T.grad(T.exp(W[rows]).sum(), W), *arrays)
+    f(*arrays)
+    assert f.explain("loops").count("fail unless") == 1
+    with pytest.raises(IndexError, match="50"):
+        f(arrays[0], [4, 50, 4])
+
+
 def test_an_elementwise_update_needs_no_scratch():
     W, velocity = sg.shared(np.ones((500, 500))), sg.shared(np.ones((500, 500)))
     f = sg.function([], updates={W: W + velocity, velocity: 0.5 * velocity - W})

@@ -56,7 +56,12 @@ def _positions(
             continue
         wrapped = select(index < 0, index + value_of(length), index)
         conditions.append(wrapped.cast("uint64") < value_of(length).cast("uint64"))
-        checks.append(lowering.check(node, common, conditions[-1], index, partial(out_of_bounds, axis=axis)))
+        # A gather and its gradient's scatter need only one check between them.
+        key = (x, length, common_shape, lowering.when)
+        if key not in lowering.helpers:
+            problem = partial(out_of_bounds, axis=axis)
+            lowering.helpers[key] = lowering.check(node, common, conditions[-1], index, problem)
+        checks.append(lowering.helpers[key])
         positions.append(as_index(wrapped))
     return (*at[: op.axis], *positions, *at[after:]), conditions, tuple(checks)
 
