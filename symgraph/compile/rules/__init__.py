@@ -1,5 +1,14 @@
 """The lowering rules, a family a file. Importing them registers them."""
 
-from symgraph.compile.rules import control, convolution, custom, elementwise, host, indexing, reductions
+from symgraph.compile.rules import (
+    collective,
+    control,
+    convolution,
+    custom,
+    elementwise,
+    host,
+    indexing,
+    reductions,
+)
 
-__all__ = ["control", "convolution", "custom", "elementwise", "host", "indexing", "reductions"]
+__all__ = ["collective", "control", "convolution", "custom", "elementwise", "host", "indexing", "reductions"]

@@ -1,0 +1,42 @@
+"""The sum across the ranks of an MPI communicator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from symgraph.graph.sizes import Dims, Operand, Sizes
+from symgraph.graph.variable import Array, Variable
+from symgraph.ops.host import JointOp
+
+
+@dataclass(frozen=True)
+class AllReduce(JointOp):
+    """Each result is an input's sum over the ranks. The map is symmetric, so it is its own adjoint."""
+
+    comm: Any = field(hash=False, repr=False)  # mpi4py compares communicators, but does not hash them
+    folds = False
+
+    def dtype(self, *inputs: Variable) -> str:
+        return inputs[self.index].dtype
+
+    def weak(self, *inputs: Variable) -> bool:
+        return False
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return inputs[self.index].shape
+
+    def compute(self, *values: Array) -> Sequence[Any]:
+        flat = np.concatenate([value.reshape(-1) for value in values])
+        self.comm.Allreduce(import_module("mpi4py.MPI").IN_PLACE, flat)
+        sums, start = [], 0
+        for value in values:
+            sums.append(flat[start : start + value.size].reshape(value.shape))
+            start += value.size
+        return sums
+
+    def joint_grad(self, gs: Mapping[int, Variable], *inputs: Variable) -> Sequence[Variable | None]:
+        sums = dict(zip(gs, self.results(len(gs), *gs.values()), strict=True))
+        return [sums.get(position) for position in range(len(inputs))]
