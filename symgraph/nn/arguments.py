@@ -1,0 +1,34 @@
+"""Checks of the numbers and names that users pass, so that a slip is reported where it was made."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any, TypeVar
+
+Choice = TypeVar("Choice")
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")
+    return int(value)
+
+
+def pair(name: str, value: Any, least: int = 1) -> tuple[int, int]:
+    """One integer for both the height and the width, or one for each."""
+    height, width = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
+    return whole(name, height, least), whole(name, width, least)
+
+
+def number(name: str, value: Any, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
+        bound = "" if below == math.inf else f" and below {below}"
+        raise ValueError(f"{name} must be a number of at least 0{bound}, not {value!r}")
+    return float(value)
+
+
+def named(kind: str, name: Any, choices: Mapping[str, Choice]) -> Choice:
+    key = name.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(name, str) else ""
+    if key not in choices:
+        raise ValueError(f"there is no {kind} {name!r}; choose from {', '.join(choices)}")
+    return choices[key]

@@ -1,0 +1,116 @@
+"""Users' arrays as batches, and the symbolic inputs that a kind of batch needs."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph import Variable
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any = None
+    mask: Any = None
+
+    @property
+    def rows(self) -> int:
+        return int(self.x.shape[0])
+
+    def take(self, rows: Any) -> "Batch":
+        return Batch(*[None if part is None else part[rows] for part in self])
+
+
+def is_sparse(value: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")
+    return sparse is not None and bool(sparse.issparse(value))
+
+
+def as_batch(x: Any, y: Any = None, mask: Any = None) -> Batch:
+    x = x.tocsr() if is_sparse(x) else _numbers("X", x)
+    batch = Batch(
+        x, None if y is None else _numbers("y", y), None if mask is None else _numbers("mask", mask)
+    )
+    if batch.y is not None and len(batch.y) != batch.rows:
+        raise ValueError(f"X has {batch.rows} rows, but y has {len(batch.y)}")
+    if batch.mask is not None:
+        if batch.mask.shape not in (x.shape[:1], x.shape[:2]):
+            raise ValueError(
+                f"a mask is (batch,) or (batch, time), but its shape is {batch.mask.shape} and X's {x.shape}"
+            )
+        if not np.all(batch.mask >= 0):
+            raise ValueError("a mask cannot be negative or NaN")
+    return batch
+
+
+def _numbers(name: str, value: Any) -> Any:
+    try:
+        array = value.toarray() if is_sparse(value) else np.asarray(value)
+        array = array.astype("float64") if array.dtype == object else array  # a table of mixed columns
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of numbers, with rows of one length: {error}") from None
+    if array.dtype.kind not in "biuf":
+        hint = "; np.unique(y, return_inverse=True) numbers the classes" * (name == "y")
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}{hint}")
+    if array.ndim == 0:
+        raise ValueError(f"{name} must have a row for each item, but is the single number {array}")
+    return array
+
+
+class Signature(NamedTuple):
+    """All that the code for a batch depends on. The batch size and a sequence's length are not among it.
+
+    Those are symbols from the first call on, so the code, and its rounding, does not depend on which batches
+    came before. That is why a resumed run has the bits of an unbroken one.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: str
+    is_sparse: bool
+    float_dtype: str
+    mask_axes: int | None
+
+    @staticmethod
+    def of(batch: Batch, net: Any) -> "Signature":
+        x, layers = batch.x, net._walk()
+        float_dtype = next((layer.dtype for layer in layers if layer.weights), None)
+        float_dtype = float_dtype or ("float64" if x.dtype == "float64" else "float32")
+        has_tokens = any(layer._takes_tokens for layer in layers)
+        if x.ndim == 1 and not has_tokens:
+            raise ValueError(
+                f"X has shape {x.shape}, but needs a row for each item: "
+                "X[None] is one item, and X[:, None] is items of one feature"
+            )
+        shape = [None, *x.shape[1:]]
+        if x.ndim == (2 if has_tokens else 3) and not any(layer._fixes_length for layer in layers):
+            shape[1] = None
+        dtype = "int64" if has_tokens and x.dtype.kind in "iu" else float_dtype
+        mask_axes = None if batch.mask is None else batch.mask.ndim
+        return Signature(tuple(shape), dtype, is_sparse(x), float_dtype, mask_axes)
+
+    def inputs(self) -> tuple[list[sg.In], Any, Variable | None]:
+        """A function's inputs, and the x and the mask that they give to a net."""
+        mask = (
+            None
+            if self.mask_axes is None
+            else T.tensor(self.float_dtype, shape=(None,) * self.mask_axes, name="mask")
+        )
+        if self.is_sparse:
+            matrix: Any = sg.sparse.csr_matrix("X", self.dtype, shape=self.shape)
+            return [sg.In(matrix, symbolic_axes=[0]), *map(free, filter(None, [mask]))], matrix, mask
+        x = T.tensor(self.dtype, shape=self.shape, name="X")
+        if mask is None:
+            return [free(x)], x, None
+        # Whatever padding holds, even NaN, then reaches no gradient.
+        cleared = T.switch(T.shape_padright(mask, x.ndim - mask.ndim) > 0, x, 0)
+        return [free(x), free(mask)], T.specify_shape(cleared, self.shape), mask
+
+    def arguments(self, batch: Batch) -> list[Any]:
+        x = batch.x.astype(self.dtype, copy=False)
+        return [x] if batch.mask is None else [x, batch.mask.astype(self.float_dtype, copy=False)]
+
+
+def free(variable: Variable) -> sg.In:
+    return sg.In(variable, symbolic_axes=[n for n, size in enumerate(variable.type.shape) if size is None])

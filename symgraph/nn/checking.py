@@ -1,0 +1,154 @@
+"""`check_layer`: what every layer must get right, for people who write their own."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph.nn.architecture import NotRebuildable
+from symgraph.nn.batches import Batch, Signature
+from symgraph.nn.component import FORCED_DTYPE
+from symgraph.nn.layer import Layer, load
+from symgraph.nn.optimizers import SGD
+from symgraph.nn.storage import values_of
+
+
+def check_layer(layer: Layer, x: Any = None, *, seed: int = 0, mode: str | None = None) -> None:
+    """Raise AssertionError, with the reason, unless the layer passes on the batch `x` or on its `example`.
+
+    The checks are finite differences, batch invariance, freezing and a save round trip. They run on a float64
+    twin that is built from the same arguments, so the layer itself is left alone.
+    """
+    rng = np.random.default_rng(seed)
+    x = np.asarray(layer.example(rng) if x is None else x)
+    forced = FORCED_DTYPE.set("float64")
+    try:
+        twin = _rebuilt(layer, {})
+        twin.initialize(seed)
+        for weight in twin.unfreeze().parameters:  # first weights of 0 and 1 would hide mistakes
+            value = weight.get_value()
+            weight.set_value(value + 0.1 * rng.standard_normal(value.shape))
+        checker = _Checker(twin, x.astype("float64") if x.dtype.kind == "f" else x, rng, mode)
+        checker.check_gradients(training=False)
+        checker.check_gradients(training=True)
+        checker.check_batch_invariance()
+        checker.check_round_trip()
+        checker.check_freezing()
+    finally:
+        FORCED_DTYPE.reset(forced)
+
+
+def _rebuilt(value: Any, made: dict[Layer, Layer]) -> Any:
+    if isinstance(value, Layer):
+        if value not in made:
+            args, kwargs = _rebuilt(value._arguments, made)
+            made[value] = type(value)(*args, **kwargs)
+        return made[value]
+    if type(value) in (list, tuple):
+        return type(value)(_rebuilt(item, made) for item in value)
+    return {key: _rebuilt(item, made) for key, item in value.items()} if type(value) is dict else value
+
+
+class _Checker:
+    def __init__(self, layer: Layer, x: Any, rng: np.random.Generator, mode: str | None) -> None:
+        self.layer, self.rng, self.mode = layer, rng, mode
+        self.signature = Signature.of(Batch(x), layer)
+        (self.x,) = self.signature.arguments(Batch(x))
+        self.output = self.predict(self.x)
+        is_double = self.output.dtype == "float64"
+        self.step, self.tolerance = (1e-6, 1e-5) if is_double else (1e-3, 2e-2)
+        self.projection = rng.uniform(0.5, 1.5, self.output.shape)
+
+    def require(self, holds: Any, problem: str) -> None:
+        if not holds:
+            raise AssertionError(f"{type(self.layer).__name__} fails its check of {problem}")
+
+    def predict(self, x: Any, layer: Layer | None = None) -> Any:
+        layer = self.layer if layer is None else layer
+        with layer.fresh_state():
+            return layer.predict(x, len(x), mode=self.mode)
+
+    def are_close(self, a: Any, b: Any) -> bool:
+        return np.shape(a) == np.shape(b) and np.allclose(a, b, self.tolerance, self.tolerance)
+
+    def cost(self, training: bool) -> tuple[Any, Any, Any]:
+        """The input, a number that depends on every output, and the layer's own updates."""
+        (x,), output, context = self.layer._graph(self.signature, training=training)
+        return x, T.sum(output * self.projection), context.updates
+
+    def check_gradients(self, training: bool) -> None:
+        """Along a random direction in each weight and in the input. No state moves, so draws repeat."""
+        x, cost, _ = self.cost(training)
+        named = {name: w for name, w in self.layer.variables().items() if w in self.layer.parameters}
+        named |= {"the input": x.variable} if self.x.dtype.kind == "f" else {}
+        gradients = sg.grad(cost, list(named.values()), disconnected_inputs="ignore")
+        run = sg.function(
+            [x], [cost, *gradients], self.mode, no_default_updates=True, on_unused_input="ignore"
+        )
+        for (name, variable), gradient in zip(named.items(), run(self.x)[1:], strict=True):
+            is_input = variable is x.variable
+            centre, direction = (
+                self.x if is_input else variable.get_value(),
+                self.rng.normal(size=gradient.shape),
+            )
+            costs = []
+            for offset in (self.step, -self.step, 0):
+                moved = np.asarray(centre + offset * direction, centre.dtype)
+                if not is_input:
+                    variable.set_value(moved)
+                costs.append(run(moved if is_input else self.x)[0])
+            measured, derived = (costs[0] - costs[1]) / (2 * self.step), np.sum(gradient * direction)
+            self.require(
+                self.are_close(derived, measured),
+                f"finite differences: in {'training' if training else 'inference'}, the gradient in {name} "
+                f"gives a slope of {derived:.6g}, but the values give {measured:.6g}",
+            )
+
+    def check_batch_invariance(self) -> None:
+        for row in range(len(self.x)):
+            self.require(
+                self.are_close(self.predict(self.x[row : row + 1]), self.output[row : row + 1]),
+                f"batch invariance: in inference, row {row} gives another output alone than in the batch",
+            )
+
+    def train(self) -> None:
+        x, cost, updates = self.cost(training=True)
+        if weights := self.layer.parameters:
+            updates |= SGD(1e-3).updates(sg.grad(cost, weights, disconnected_inputs="ignore"), weights)
+        with self.layer.fresh_state():
+            sg.function([x], cost, self.mode, updates, on_unused_input="ignore")(self.x)
+
+    def check_round_trip(self) -> None:
+        self.train()  # so that there are statistics to lose
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "layer.safetensors")
+            self.layer.save(path)
+            try:
+                loaded = load(path)
+            except NotRebuildable:
+                loaded = _rebuilt(self.layer, {})
+                loaded.load_weights(path)
+        self.require(
+            np.array_equal(self.predict(self.x, loaded), self.predict(self.x), equal_nan=True),
+            "a save round trip: the loaded layer gives other outputs. "
+            "Is every value made by add_weight or add_state?",
+        )
+
+    def check_freezing(self) -> None:
+        def input_gradient() -> Any:
+            x, cost, _ = self.cost(training=False)
+            if self.x.dtype.kind != "f":
+                return 0
+            gradient = sg.grad(cost, x.variable, disconnected_inputs="ignore")
+            return sg.function([x], gradient, self.mode, on_unused_input="ignore")(self.x)
+
+        before, flowing = values_of(self.layer.variables()), input_gradient()
+        self.layer.freeze()
+        self.train()
+        for name, value in values_of(self.layer.variables()).items():
+            is_key = value.dtype == "uint64"  # a frozen Dropout still draws
+            self.require(is_key or np.array_equal(value, before[name]), f"freezing: training changed {name}")
+        self.require(self.are_close(input_gradient(), flowing), "freezing: the input's gradient changed")

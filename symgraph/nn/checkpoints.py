@@ -1,0 +1,110 @@
+"""A checkpoint is a saved net, with all else that decides how training goes on."""
+
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symgraph.distributed.ranks import Ranks
+from symgraph.nn.layer import Layer
+from symgraph.nn.optimizers import Optimizer
+from symgraph.nn.progress import Progress, Row
+from symgraph.nn.storage import Contents, contents_of, values_of
+
+
+class Settings(NamedTuple):
+    """What a program sets before `fit`, and a callback may change during it."""
+
+    rate: float
+    frozen: list[str]
+
+    @staticmethod
+    def of(net: Layer, optimizer: Optimizer) -> "Settings":
+        return Settings(optimizer.rate, net._frozen_names())
+
+    def apply(self, net: Layer, optimizer: Optimizer) -> None:
+        optimizer.rate = self.rate
+        net._freeze_only(self.frozen)
+
+
+def capture(
+    net: Layer, optimizer: Optimizer, progress: Progress, initial: Settings, ranks: Ranks
+) -> Contents:
+    """Every rank must call this, since each holds its own rows of a stateful layer's state."""
+    contents = contents_of(net)
+    tensors = contents.tensors
+    for name, weight in net.variables().items():
+        slots = values_of(optimizer.slots.get(weight, {}))
+        tensors |= {f"slots/{name}/{slot}": value for slot, value in slots.items()}
+    for name, rows in values_of(net._carried_variables()).items():
+        tensors[f"carried/{name}"] = np.concatenate(ranks.gathered(rows))
+    tensors |= {f"best/{name}": value for name, value in progress.best.items()}
+    tensors["run/log"] = np.array(progress.log, "float64").reshape(-1, len(Row._fields))
+    if progress.order is not None:
+        tensors["run/order"] = progress.order
+    values = {field.name: getattr(progress, field.name) for field in fields(progress)}
+    # JSON has no NaN or inf, so floats are tensors.
+    tensors |= {f"run/{name}": np.float64(x) for name, x in values.items() if isinstance(x, float)}
+    contents.header["run"] = {name: x for name, x in values.items() if isinstance(x, int)}
+    contents.header["optimizer"] = {
+        "class": type(optimizer).__name__,
+        "steps": int(optimizer.steps.get_value()),
+        "rate": optimizer.rate,
+    }
+    contents.header["initial"] = initial._asdict()
+    return contents
+
+
+def progress_in(contents: Contents) -> Progress:
+    if "run" not in contents.header:
+        raise ValueError(f"{contents.source} is a saved net and not a checkpoint; load_weights reads it")
+    run: dict[str, Any] = {name: x if x.ndim else float(x) for name, x in contents.part("run").items()}
+    run["log"] = [Row(*row) for row in contents.tensors["run/log"].tolist()]
+    return Progress(**contents.header["run"], **run, best=contents.part("best"))
+
+
+def restore(contents: Contents, net: Layer, optimizer: Optimizer, ranks: Ranks) -> None:
+    """Nothing is changed until everything is known to fit."""
+    header, saved = contents.header, contents.header["optimizer"]
+    values = contents.matched(net.variables(), contents.part(""))
+    carried = contents.matched(net._carried_variables(), contents.part("carried"))
+    values |= {variable: rows[ranks.shard(len(rows))] for variable, rows in carried.items()}
+    if saved["class"] != type(optimizer).__name__:
+        raise ValueError(
+            f"{contents.source} was trained with {saved['class']}, not {type(optimizer).__name__}; "
+            "to change the optimiser, call load_weights and start a new run"
+        )
+    for name, weight in net.variables().items():
+        if slots := contents.part(f"slots/{name}"):
+            own = optimizer.slots_of(weight)
+            if own.keys() != slots.keys():
+                raise ValueError(
+                    f"{contents.source} has the optimiser slots {sorted(slots)}, but this "
+                    f"{saved['class']} has {sorted(own)}: its options differ"
+                )
+            values |= {own[slot]: value.astype(weight.dtype) for slot, value in slots.items()}
+    optimizer.reset()
+    for variable, value in (values | {optimizer.steps: saved["steps"]}).items():
+        variable.set_value(value)
+    # What callbacks changed is restored, unless the program now starts from something else on purpose.
+    now, then = Settings.of(net, optimizer), Settings(**header["initial"])
+    rate = saved["rate"] if now.rate == then.rate else now.rate
+    Settings(rate, header["frozen"] if now.frozen == then.frozen else now.frozen).apply(net, optimizer)
+
+
+def shared_state(net: Layer, optimizer: Optimizer) -> dict[str, Any]:
+    """The values that every rank holds alike."""
+    variables = net.variables()
+    slots = {name: values_of(optimizer.slots[x]) for name, x in variables.items() if x in optimizer.slots}
+    steps, settings = optimizer.steps.get_value(), Settings.of(net, optimizer)
+    return {"net": values_of(variables), "slots": slots, "steps": steps, "settings": settings}
+
+
+def adopt(state: dict[str, Any], net: Layer, optimizer: Optimizer) -> None:
+    optimizer.reset()
+    optimizer.steps.set_value(state["steps"])
+    state["settings"].apply(net, optimizer)
+    for name, variable in net.variables().items():
+        variable.set_value(state["net"][name])
+        for slot, value in state["slots"].get(name, {}).items():
+            optimizer.slots_of(variable)[slot].set_value(value)

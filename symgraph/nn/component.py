@@ -1,0 +1,226 @@
+"""The part of a layer that holds things: weights, state, inner layers and their names."""
+
+import itertools
+import re
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, Self
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph import SharedVariable
+from symgraph.nn.arguments import whole
+from symgraph.nn.context import Context
+from symgraph.nn.initializers import draw
+
+CLASSES: dict[str, type["Component"]] = {}  # all that a file may name
+FORCED_DTYPE: ContextVar[str | None] = ContextVar("dtype", default=None)  # for finite differences
+
+_numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+
+
+def class_name(cls: type) -> str:
+    """How a file names a layer's class. Ours are free to move between modules."""
+    return cls.__name__ if cls.__module__.startswith("symgraph.nn.") else f"{cls.__module__}.{cls.__name__}"
+
+
+def _recording(construct: Callable[..., None]) -> Callable[..., None]:
+    """Keeps a constructor's arguments, for `save`, and names and seeds the layers once they all exist."""
+
+    @wraps(construct)
+    def recorded(self: "Component", *args: Any, **kwargs: Any) -> None:
+        if "_arguments" in vars(self):  # a subclass has called us
+            return construct(self, *args, **kwargs)
+        self._arguments = args, kwargs
+        construct(self, *args, **kwargs)
+        if "_initializers" not in vars(self):
+            raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
+        self._name_inner_layers()
+        if self._frozen:
+            self.freeze()
+        if self._seed is not None:
+            self._draw(self._seed, only_untouched=True)
+
+    return recorded
+
+
+class Component:
+    """Internal: subclass `Layer`."""
+
+    _arguments: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __init_subclass__(cls) -> None:
+        CLASSES[class_name(cls)] = cls
+        cls.__init__ = _recording(cls.__init__)  # type: ignore[method-assign]
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        frozen: bool = False,
+        dtype: Any = "float32",
+        seed: int | None = None,
+    ) -> None:
+        if name is not None and not re.fullmatch(r"\w[\w-]*", name):  # it becomes a part of file names
+            raise ValueError(f"a layer's name takes letters, digits, _ and -, not {name!r}")
+        self.dtype: str = FORCED_DTYPE.get() or np.dtype(dtype).name
+        if self.dtype not in ("float32", "float64"):
+            raise ValueError(f"a layer's dtype is float32 or float64, not {self.dtype}")
+        self.weights: dict[str, SharedVariable] = {}
+        self.state: dict[str, SharedVariable] = {}  # saved, but not trained
+        self._carried: dict[str, SharedVariable] = {}  # a row for each item, kept from batch to batch
+        self._initializers: dict[str, Any] = {}
+        self._unseeded: dict[str, int] = {}  # checksums of the values that no seed has fixed
+        self._kind = re.sub(r"(?<=[a-z])(?=[A-Z][a-z]+)", "_", type(self).__name__).lower().lstrip("_")
+        self._given_name, self._name = name, name or f"{self._kind}_{next(_numbers[self._kind])}"
+        self._frozen = bool(frozen)
+        self._seed = None if seed is None else whole("seed", seed, least=0)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+    # Variables
+
+    def add_weight(self, name: str, shape: Sequence[int], init: Any = "glorot_uniform") -> SharedVariable:
+        """A value to train. `init` is a name, a number, an array, or a function of an rng and a shape."""
+        return self._add(self.weights, name, tuple(shape), init, self.dtype)
+
+    def add_state(self, name: str, shape: Sequence[int], init: Any = "zeros") -> SharedVariable:
+        """A value that is saved but not trained. `forward` puts its next one in `context.updates`."""
+        return self._add(self.state, name, tuple(shape), init, self.dtype)
+
+    def add_key(self, name: str = "key") -> SharedVariable:
+        """The state of the layer's random numbers, for `context.uniform`."""
+        key = self._add(self.state, name, (), _random_key, "uint64")
+        drawing = Context()
+        drawing.uniform(key, T.zeros([1]))
+        key.default_update = drawing.updates[key]  # so that it moves on even without `context.updates`
+        return key
+
+    def _add(self, table: dict[str, Any], name: str, shape: Any, init: Any, dtype: str) -> SharedVariable:
+        if not name.isidentifier() or name in self._initializers:
+            raise ValueError(f"{self.name} cannot call a variable {name!r}: that is taken, or no identifier")
+        value = draw(init, np.random.default_rng(), shape, dtype)
+        self._initializers[name], self._unseeded[name] = init, zlib.crc32(value)
+        table[name] = variable = sg.shared(value, f"{self.name}.{name}", shape=shape)
+        return variable
+
+    @property
+    def parameters(self) -> list[SharedVariable]:
+        """The weights to train: those of every layer in this one that is not frozen."""
+        return [weight for layer in self._walk() if not layer._frozen for weight in layer.weights.values()]
+
+    def variables(self) -> dict[str, SharedVariable]:
+        """Every weight and state, by a name such as "dense_1.W"."""
+        layers = self.named_layers().items()
+        return {f"{name}.{key}": x for name, one in layers for key, x in (one.weights | one.state).items()}
+
+    def _carried_variables(self) -> dict[str, SharedVariable]:
+        layers = self.named_layers().items()
+        return {f"{name}.{key}": x for name, one in layers for key, x in one._carried.items()}
+
+    def initialize(self, seed: int | None = None) -> None:
+        """Draw all weights afresh, and forget all statistics."""
+        self._draw(seed, only_untouched=False)
+        self.reset_state()
+
+    def _draw(self, seed: int | None, only_untouched: bool) -> None:
+        """A net's seed leaves alone the weights that were trained, loaded, set or seeded before."""
+        rng = np.random.default_rng(seed)
+        for layer in self._walk():
+            for name, variable in (layer.weights | layer.state).items():
+                value = variable.get_value()
+                if layer._unseeded.pop(name, None) == zlib.crc32(value) or not only_untouched:
+                    variable.set_value(draw(layer._initializers[name], rng, value.shape, variable.dtype))
+
+    def reset_state(self) -> None:
+        """Make stateful layers forget the sequences so far. The next batch may have any size."""
+        for variable in self._carried_variables().values():
+            variable.set_value(variable.get_value()[:0])
+
+    @contextmanager
+    def fresh_state(self) -> Iterator[None]:
+        """Inside the block, stateful layers start afresh. After it, they go on where they were."""
+        kept = {variable: variable.get_value() for variable in self._carried_variables().values()}
+        self.reset_state()
+        try:
+            yield
+        finally:
+            for variable, value in kept.items():
+                variable.set_value(value)
+
+    # Structure
+
+    def _children(self) -> list[Any]:
+        return list(_layers_in(vars(self)))
+
+    def _walk(self) -> list[Any]:
+        return list(dict.fromkeys([self, *(layer for child in self._children() for layer in child._walk())]))
+
+    def named_layers(self) -> dict[str, Any]:
+        """This layer and all those in it. Those given no name are numbered from 1, whatever came before."""
+        layers = self._walk()
+        given = Counter(layer._given_name for layer in layers)
+        if repeated := [name for name, count in given.items() if name and count > 1]:
+            raise ValueError(f"two layers are named {repeated[0]!r}")
+        found: dict[str, Any] = {}
+        for layer in layers:
+            numbered = (f"{layer._kind}_{number}" for number in itertools.count(1))
+            found[layer._given_name or next(x for x in numbered if x not in found and x not in given)] = layer
+        return found
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def _name_inner_layers(self) -> None:
+        """A layer may be in several nets. It goes by the name that it has in the one last used."""
+        for name, layer in list(self.named_layers().items())[1:]:
+            layer._name = name
+            for key, variable in (layer.weights | layer.state | layer._carried).items():
+                variable.name = f"{name}.{key}"
+
+    @property
+    def frozen(self) -> bool:
+        """A frozen layer keeps its weights and statistics. Gradients still flow through it."""
+        return self._frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        for layer in self._walk():
+            layer._frozen = bool(frozen)
+
+    def freeze(self) -> Self:
+        self.frozen = True
+        return self
+
+    def unfreeze(self) -> Self:
+        self.frozen = False
+        return self
+
+    def _frozen_names(self) -> list[str]:
+        return [name for name, layer in self.named_layers().items() if layer._frozen]
+
+    def _freeze_only(self, names: Sequence[str]) -> None:
+        for name, layer in self.named_layers().items():
+            layer._frozen = name in names
+
+
+def _random_key(rng: np.random.Generator, shape: Any) -> Any:
+    return rng.integers(1 << 64, dtype="uint64")
+
+
+def _layers_in(value: Any) -> Iterator[Component]:
+    if isinstance(value, Component):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _layers_in(item)
+    elif isinstance(value, dict):
+        yield from _layers_in([item for key, item in value.items() if key != "_arguments"])

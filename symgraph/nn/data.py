@@ -1,0 +1,108 @@
+"""The batches of an epoch, from arrays or from an iterable, starting at any position."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from symgraph.distributed.ranks import Ranks
+from symgraph.nn.arguments import whole
+from symgraph.nn.batches import Batch, as_batch, is_sparse
+from symgraph.nn.objective import Kind, Objective
+
+
+class Item(NamedTuple):
+    shard: Batch  # this rank's rows of the batch
+    kind: Kind
+    first_row: int
+    rows: int  # in the whole batch
+    position: int  # where the epoch stands after it
+    may_be_last: bool
+
+
+class Arrays:
+    """A position is a number of rows, so a run may resume with another batch size."""
+
+    def __init__(self, objective: Objective, data: Batch, batch_size: int) -> None:
+        if data.rows == 0:
+            raise ValueError("X has no rows")
+        self.data, self.kind = objective.checked(data)
+        self.rows: int | None = data.rows
+        self.batch_size = whole("batch_size", batch_size)
+        self.length: int | None = -(-data.rows // self.batch_size)
+
+    def items(self, ranks: Ranks, epoch: int = 0, position: int = 0, order: Any = None) -> Iterator[Item]:
+        total = self.data.rows
+        for start in range(position, total, self.batch_size):
+            rows = min(self.batch_size, total - start)
+            own = ranks.shard(rows)
+            taken = slice(start + own.start, start + own.stop)
+            shard = self.data.take(taken if order is None else order[taken])
+            yield Item(shard, self.kind, own.start, rows, start + rows, start + rows == total)
+
+
+class Stream:
+    """An iterable of batches, or a function from an epoch's number to one. A position counts batches."""
+
+    rows = None
+
+    def __init__(self, objective: Objective, batches: Any) -> None:
+        if not (callable(batches) or isinstance(batches, Iterable)) or is_array(batches):
+            raise TypeError("pass the targets y too, or else an iterable of (x, y) batches")
+        self.objective, self.batches = objective, batches
+        self.length = len(batches) if isinstance(batches, Sized) else None
+
+    def items(self, ranks: Ranks, epoch: int = 0, position: int = 0, order: Any = None) -> Iterator[Item]:
+        batches = self.batches if isinstance(self.batches, Iterable) else self.batches(epoch)
+        number = position
+        for number, parts in enumerate(itertools.islice(batches, position, None), position + 1):
+            if not isinstance(parts, tuple | list) or len(parts) not in (2, 3) or np.isscalar(parts[0]):
+                raise TypeError(f"a batch is (x, y) or (x, y, mask), but batch {number} is {parts!r:.60}")
+            batch, kind = self.objective.checked(as_batch(*parts))
+            own = ranks.shard(batch.rows)
+            shard = batch if ranks.size == 1 else batch.take(own)
+            if batch.rows:
+                yield Item(shard, kind, own.start, batch.rows, number, self.length in (None, number))
+        if number == 0:
+            raise ValueError(
+                "there are no batches. A generator can be read only once: "
+                "pass a list, or a function from the epoch's number to a new generator"
+            )
+
+
+Source = Arrays | Stream
+
+
+def is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") or is_sparse(value)
+
+
+def source_of(objective: Objective, X: Any, y: Any, mask: Any, batch_size: int) -> Source:
+    if y is not None:
+        return Arrays(objective, as_batch(X, y, mask), batch_size)
+    if mask is not None:
+        raise ValueError("with an iterable, each batch has its own mask: (x, y, mask)")
+    return Stream(objective, X)
+
+
+def validation_of(objective: Objective, validation: Any, batch_size: int) -> Source:
+    """(X, y), (X, y, mask) or batches."""
+    is_pair = isinstance(validation, tuple | list) and len(validation) in (2, 3)
+    if is_pair and (is_array(validation[0]) or not _looks_like_batch(validation[0])):
+        return Arrays(objective, as_batch(*validation), batch_size)
+    if is_array(validation) or not (callable(validation) or isinstance(validation, Iterable)):
+        raise TypeError("validation is (X, y), (X, y, mask), an iterable of batches, or a fraction below 1")
+    return Stream(objective, list(validation) if isinstance(validation, Iterator) else validation)
+
+
+def _looks_like_batch(value: Any) -> bool:
+    return isinstance(value, tuple) or (isinstance(value, list) and any(map(is_array, value)))
+
+
+def held_out(data: Batch, fraction: float, order: Any) -> tuple[Batch, Batch]:
+    """The rows to train on, and the last `fraction` of them in this order."""
+    count = round(data.rows * fraction)
+    if not 0 < count < data.rows:
+        raise ValueError(f"validation={fraction} of {data.rows} rows leaves none to train or to validate on")
+    return data.take(np.sort(order[:-count])), data.take(np.sort(order[-count:]))

@@ -1,0 +1,163 @@
+"""Looking inside a net: what flows through each layer, and how long it takes."""
+
+import statistics
+import timeit
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph import SharedVariable, Variable
+from symgraph.nn.batches import Batch, Signature, as_batch
+from symgraph.nn.layer import Layer
+from symgraph.nn.objective import Objective
+from symgraph.nn.storage import values_of
+from symgraph.nn.tables import shape_text, table
+
+
+@dataclass(frozen=True)
+class LayerValues:
+    output: Any
+    output_gradient: Any
+    weights: dict[str, Any]
+    gradients: dict[str, Any]
+    updates: dict[str, Any]  # what the last step added to each weight that it trained
+
+
+class Inspection(dict[str, LayerValues]):
+    """Each layer's values, by its name. It prints as a table of their statistics."""
+
+    loss: float
+
+    def arrays(self) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for layer, values in self.items():
+            found |= {f"{layer}.output": values.output, f"{layer}.output.gradient": values.output_gradient}
+            for suffix, part in (
+                ("", values.weights),
+                (".gradient", values.gradients),
+                (".update", values.updates),
+            ):
+                found |= {f"{layer}.{name}{suffix}": array for name, array in part.items()}
+        return {name: array for name, array in found.items() if array is not None}
+
+    def dump(self, directory: Any) -> None:
+        """One .npy file for each array, and the table as summary.txt."""
+        folder = Path(directory)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, array in self.arrays().items():
+            np.save(folder / f"{name}.npy", array)
+        (folder / "summary.txt").write_text(f"{self}\n", encoding="utf-8")
+
+    def __repr__(self) -> str:
+        with np.errstate(all="ignore"):
+            rows = [
+                [
+                    name,
+                    shape_text(x.shape),
+                    *(float(f(x)) if x.size else None for f in (np.mean, np.std, np.min, np.max)),
+                ]
+                for name, x in self.arrays().items()
+            ]
+        return f"loss {self.loss:.6g}\n{table(['array', 'shape', 'mean', 'std', 'min', 'max'], rows)}"
+
+
+def inspect(
+    objective: Objective,
+    batch: Batch,
+    updates: Mapping[SharedVariable, Any],
+    training: bool,
+    mode: str | None,
+) -> Inspection:
+    net = objective.net
+    batch, kind = objective.checked(batch)
+    graph = objective.graph(kind, training=training)
+    calls = graph.context.calls
+    layers = {
+        name: x for name, x in net.named_layers().items() if x in calls and (x.weights or not x._children())
+    }
+    outputs = [calls[layer][1] for layer in layers.values()]
+    weights = [weight for layer in layers.values() for weight in layer.weights.values()]
+    # Asking for the gradient of a softmax's output turns off the stable form, so that one is asked apart.
+    last = calls[net][1]
+    gradients: dict[Variable, Variable] = {}
+    for targets in ([last], [x for x in (*outputs, *weights) if x is not last and "float" in x.dtype]):
+        gradients.update(
+            zip(targets, sg.grad(graph.loss, targets, disconnected_inputs="ignore"), strict=True)
+        )
+    wanted = [graph.loss, *outputs, *gradients.values()]
+    function = sg.function(graph.inputs, wanted, mode, no_default_updates=True, on_unused_input="ignore")
+    with net.fresh_state():
+        value = dict(zip(wanted, function(*kind.arguments(batch)), strict=True))
+    found = Inspection()
+    found.loss = float(value[graph.loss])
+    for (name, layer), output in zip(layers.items(), outputs, strict=True):
+        found[name] = LayerValues(
+            value[output],
+            value[gradients[output]] if output in gradients else None,
+            values_of(layer.weights),
+            {key: value[gradients[x]] for key, x in layer.weights.items()},
+            {key: updates[x].copy() for key, x in layer.weights.items() if x in updates},
+        )
+    return found
+
+
+class LayerTime(NamedTuple):
+    forward: float  # seconds
+    backward: float
+
+
+class Timings(dict[str, LayerTime]):
+    """Each layer's times, by its name. It prints as a table."""
+
+    def __repr__(self) -> str:
+        total = sum(map(sum, self.values()))
+        rows = [
+            [name, round(x.forward * 1e6), round(x.backward * 1e6), round(100 * sum(x) / total)]
+            for name, x in self.items()
+        ]
+        return table(["layer", "forward, us", "backward, us", "share, %"], rows)
+
+
+def time_layers(
+    net: Layer, x: Any, *, mask: Any = None, repeats: int = 9, mode: str | None = None
+) -> Timings:
+    """The median time of each layer's two passes over the batch `x`, in training mode.
+
+    Each layer is compiled alone. In a real step neighbours fuse, so that takes less than the sum.
+    """
+    batch = as_batch(x, None, mask)
+    signature = Signature.of(batch, net)
+    arguments = signature.arguments(batch)
+    inputs, _, context = net._graph(signature, training=True)
+
+    def compiled(extra: list[Variable], outputs: Any) -> sg.Function:
+        return sg.function(
+            [*inputs, *extra], outputs, mode, no_default_updates=True, on_unused_input="ignore"
+        )
+
+    def seconds(function: sg.Function, *extra: Any) -> float:
+        function(*arguments, *extra)
+        return statistics.median(
+            timeit.repeat(lambda: function(*arguments, *extra), repeat=repeats, number=1)
+        )
+
+    timings = Timings()
+    with net.fresh_state():
+        for name, layer in net.named_layers().items():
+            if layer not in context.calls or (layer._children() and not layer.weights):
+                continue
+            source, output = context.calls[layer]
+            cut = [] if source is context.calls[net][0] else [source]  # the data needs no gradient
+            values = compiled([], [*cut, output])(*arguments)
+            forward, backward = seconds(compiled(cut, output), *values[:-1]), 0.0
+            if targets := [*layer.parameters, *(x for x in cut if "float" in x.dtype)]:
+                cotangent = output.type()
+                gradients = sg.grad(T.sum(output * cotangent), targets, disconnected_inputs="ignore")
+                backward = seconds(compiled([*cut, cotangent], [output, *gradients]), *values) - forward
+            timings[name] = LayerTime(forward, max(backward, 0.0))
+    return timings

@@ -1,0 +1,183 @@
+"""One call of `fit`: its steps, and what happens between them."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from symgraph.nn import checkpoints
+from symgraph.nn.arguments import whole
+from symgraph.nn.batches import is_sparse
+from symgraph.nn.checkpoints import Settings
+from symgraph.nn.data import Item, Source
+from symgraph.nn.display import Display
+from symgraph.nn.engine import Engine
+from symgraph.nn.objective import NOT_FINITE
+from symgraph.nn.progress import Progress, Row
+from symgraph.nn.run_folder import RunFolder
+from symgraph.nn.storage import values_of
+
+
+class DivergedError(FloatingPointError):
+    """The loss or a weight became NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Calls `function(trainer)` after every `steps` steps, or after every `epochs` epochs."""
+
+    function: Callable[[Any], Any]
+    steps: int | None = field(default=None, kw_only=True)
+    epochs: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"a callback is a function of the trainer, not {self.function!r}")
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("a Callback takes either steps= or epochs=")
+        whole(*(("epochs", self.epochs) if self.steps is None else ("steps", self.steps)))
+
+
+@dataclass
+class Loop:
+    engine: Engine
+    progress: Progress
+    trainer: Any  # for the callbacks
+    data: Source
+    validation: Source | None
+    last_epoch: int
+    shuffle: bool
+    patience: int | None
+    keep_best: bool
+    callbacks: Sequence[Callback]
+    folder: RunFolder | None  # written by the first rank alone
+    checkpoint_every: int | None
+    log_every: int
+    initial: Settings
+    stopped: str | None = None
+
+    def run(self, display: Display, interrupt: threading.Event) -> None:
+        progress, self.display, self.interrupt = self.progress, display, interrupt
+        self._start = time.monotonic() - progress.seconds
+        self._saved = progress.step, progress.epoch
+        try:
+            while progress.epoch < self.last_epoch and not self.stopped:
+                if self.patience and progress.epoch - progress.best_epoch >= self.patience:
+                    self.stopped = "patience"
+                    display.say(f"stopped: no epoch has been better than epoch {progress.best_epoch}")
+                else:
+                    self._run_epoch()
+            self._checkpoint()
+            if self.stopped == "interrupt":
+                advice = "; resume=True goes on from its checkpoint" * (self.folder is not None)
+                display.say(f"interrupted after step {progress.step}{advice}")
+            elif self.keep_best and progress.best:
+                for name, variable in self.engine.net.variables().items():
+                    variable.set_value(progress.best[name])
+        finally:
+            display.close()
+            if self.folder and self.engine.ranks.is_first:
+                self.folder.draw(progress.log)
+
+    def _run_epoch(self) -> None:
+        progress, engine = self.progress, self.engine
+        if progress.position == 0:
+            engine.net.reset_state()
+            if self.shuffle and progress.rows:
+                progress.order = shuffled(progress.rows, progress.seed, progress.epoch + 1)
+        for item in self.data.items(engine.ranks, progress.epoch, progress.position, progress.order):
+            due = [x for x in self.callbacks if x.steps and (progress.step + 1) % x.steps == 0]
+            self._step(item, is_watched=bool(due) or item.may_be_last)
+            if progress.step % self.log_every == 0 and item.position != progress.rows:
+                self._log(progress.epoch + 1)
+            self._call(due)
+            if self.stopped:
+                return
+            if self.checkpoint_every and progress.step % self.checkpoint_every == 0:
+                self._checkpoint()
+        self._end_epoch()
+
+    def _step(self, item: Item, is_watched: bool) -> None:
+        # A rank that was interrupted says so in the step's exchange, so that all stop after the same one.
+        vote = self.interrupt.is_set()
+        try:
+            loss, accuracy, count, rate, *votes = self.engine.train(item, vote, is_watched or vote)
+        except AssertionError as error:
+            if not str(error).startswith(NOT_FINITE):
+                raise
+            raise self._diverged(f"the loss of step {self.progress.step + 1}", item) from None
+        self.progress.record_step(loss, accuracy, count, rate, item.position)
+        self.display.advance(item.rows)
+        if vote or any(votes):
+            self.stopped = "interrupt"
+
+    def _end_epoch(self) -> None:
+        progress, engine = self.progress, self.engine
+        figures = progress.epoch_means()
+        scores = engine.evaluate(self.validation, engine.ranks) if self.validation else ()
+        progress.start_epoch()
+        progress.epoch += 1
+        self.display.end_epoch(self._log(progress.epoch, *figures, *scores))
+        if (watched := (scores or figures)[0]) < progress.best_loss:
+            progress.best_loss, progress.best_epoch = watched, progress.epoch
+            progress.best = values_of(engine.net.variables()) if self.keep_best else {}
+            if self.keep_best and self.folder and engine.ranks.is_first:
+                engine.net.save(self.folder.path / "best.safetensors")
+        self._call([x for x in self.callbacks if x.epochs and progress.epoch % x.epochs == 0])
+        if self.checkpoint_every is None:
+            self._checkpoint()
+
+    def _log(self, epoch: int, *figures: float) -> Row:
+        progress, speed = self.progress, self.display.samples_per_second
+        seconds = time.monotonic() - self._start
+        progress.log.append(
+            Row(progress.step, epoch, progress.smoothed_loss, progress.rate, speed, seconds, *figures)
+        )
+        if self.folder and self.engine.ranks.is_first:
+            self.folder.log_last(progress.log)
+        return progress.log[-1]
+
+    def _call(self, callbacks: Sequence[Callback]) -> None:
+        """They run on the first rank, and the others take over whatever they changed."""
+        if callbacks:
+            ranks = self.engine.ranks
+            for callback in callbacks if ranks.is_first else ():
+                callback.function(self.trainer)
+            self.stopped = ranks.from_first(self.stopped)
+            self.engine.synchronise()
+
+    def _checkpoint(self) -> None:
+        progress, engine = self.progress, self.engine
+        progress.seconds = time.monotonic() - self._start
+        if self.folder is None or self._saved == (progress.step, progress.epoch):
+            return
+        for name, value in values_of(engine.net.variables()).items():
+            if not np.isfinite(value).all():
+                raise self._diverged(f"{name} after step {progress.step}")
+        contents = checkpoints.capture(engine.net, engine.optimizer, progress, self.initial, engine.ranks)
+        if engine.ranks.is_first:
+            self.folder.save_checkpoint(contents, progress.step)
+        self._saved = progress.step, progress.epoch
+
+    def _diverged(self, what: str, item: Item | None = None) -> DivergedError:
+        parts = [part.data if is_sparse(part) else part for part in item.shard[:2]] if item else []
+        has_bad_data = any(self.engine.ranks.gathered(not all(np.isfinite(part).all() for part in parts)))
+        advice = "Its batch holds NaN or inf." if has_bad_data else "Try a lower rate, or clip_norm."
+        kept = list(self.folder.checkpoints().values()) if self.folder else []
+        where = f" The last good checkpoint is {kept[-1]}." if kept else ""
+        return DivergedError(f"training stopped: {what} is NaN or infinite. {advice}{where}")
+
+
+def shuffled(rows: int, seed: int, number: int) -> Any:
+    return np.random.default_rng([seed, number]).permutation(rows)
+
+
+def steps_left(data: Source, progress: Progress, last_epoch: int) -> int | None:
+    if data.length is None:
+        return None
+    done = progress.position if data.rows is None else math.ceil(progress.position * data.length / data.rows)
+    return max((last_epoch - progress.epoch) * data.length - done, 0)

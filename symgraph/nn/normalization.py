@@ -1,0 +1,80 @@
+"""Normalisation over the batch, and over each item's features."""
+
+import math
+from typing import Any
+
+import symgraph.tensor as T
+from symgraph import Variable
+from symgraph.nn.activations import feature_axis
+from symgraph.nn.arguments import number, whole
+from symgraph.nn.context import Context
+from symgraph.nn.layer import Layer
+
+
+class _Normalization(Layer):
+    def __init__(self, size: int, eps: float, **options: Any) -> None:
+        super().__init__(**options)
+        self.size, self.eps = whole("size", size), number("eps", eps)
+        self.gamma = self.add_weight("gamma", (self.size,), "ones")
+        self.beta = self.add_weight("beta", (self.size,), "zeros")
+
+    def _features(self, x: Variable, axis: int) -> Variable:
+        """The size is required, since a single feature would broadcast."""
+        x = self._input(x, self.size, axis)
+        return T.specify_shape(x, [self.size if n == axis else None for n in range(x.ndim)])
+
+
+class BatchNorm(_Normalization):
+    """Normalises each feature, or each channel of an image.
+
+    Training uses the statistics of the whole batch, less its padding, and moves the running ones towards
+    them by the fraction `momentum`. Inference, and a frozen layer, use the running ones.
+    """
+
+    def __init__(self, size: int, momentum: float = 0.1, eps: float = 1e-5, **options: Any) -> None:
+        super().__init__(size, eps, **options)
+        self.momentum = number("momentum", momentum, below=1)
+        self.mean = self.add_state("mean", (self.size,), "zeros")
+        self.variance = self.add_state("variance", (self.size,), "ones")
+
+    def forward(self, x: Variable, context: Context) -> Variable:
+        axis = feature_axis(x)
+        x = self._features(x, axis)
+        along = (slice(None), *[None] * (x.ndim - axis - 1))  # lines a vector up with that axis
+        mean, variance = (
+            self._batch_statistics(x, axis, along, context)
+            if context.training and not self.frozen
+            else (self.mean, self.variance)
+        )
+        return (x - mean[along]) * (self.gamma / T.sqrt(variance + self.eps))[along] + self.beta[along]
+
+    def _batch_statistics(self, x: Variable, axis: int, along: Any, context: Context) -> tuple[Any, Any]:
+        others, mask = [n for n in range(x.ndim) if n != axis], context.mask
+        masked = 0 if mask is None or mask.ndim > axis else mask.ndim  # how many axes the mask covers
+        present = mask > 0 if masked and mask is not None else T.constant(True)
+        present_in_x = T.shape_padright(present, x.ndim - masked)
+
+        def summed(values: Variable) -> Variable:
+            return T.sum(T.switch(present_in_x, values, 0) if masked else values, others)
+
+        count = T.cast(T.sum(present) * math.prod(x.shape[n] for n in others[masked:]), self.dtype)
+        total, count = context.total(summed(x), count)
+        mean = total / T.maximum(count, 1)
+        (squares,) = context.total(summed(T.sqr(x - mean[along])))
+        step = self.momentum * T.cast(count > 1, self.dtype)  # one value says nothing of a variance
+        for running, value in ((self.mean, mean), (self.variance, squares / T.maximum(count - 1, 1))):
+            context.updates[running] = (1 - step) * context.current(running) + step * value
+        return mean, squares / T.maximum(count, 1)
+
+
+class LayerNorm(_Normalization):
+    """Normalises over the last axis."""
+
+    def __init__(self, size: int, eps: float = 1e-5, **options: Any) -> None:
+        super().__init__(size, eps, **options)
+
+    def forward(self, x: Variable, context: Context) -> Variable:
+        x = self._features(x, x.ndim - 1)
+        centred = x - T.mean(x, -1, keepdims=True)
+        scale = 1 / T.sqrt(T.mean(T.sqr(centred), -1, keepdims=True) + self.eps)
+        return centred * scale * self.gamma + self.beta

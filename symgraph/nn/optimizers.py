@@ -1,0 +1,214 @@
+"""Optimisers. Each turns a loss into the `updates` of a function."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph import SharedVariable, Variable
+from symgraph.nn.arguments import number
+from symgraph.nn.schedules import Schedule
+
+Slots = dict[str, Variable]
+
+
+class Optimizer:
+    """A subclass names its slots, which start at zero, and defines `change`.
+
+    Gradients are clipped to `clip_value`, then together to `clip_norm`, and then gain `weight_decay` times
+    the weight.
+    """
+
+    slot_names: tuple[str, ...] = ()  # each of the weight's shape
+    scalar_slot_names: tuple[str, ...] = ()
+    decouples_decay: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        rate: float,
+        *,
+        schedule: Schedule | None = None,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
+        self.schedule, self.weight_decay = schedule, number("weight_decay", weight_decay)
+        self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
+        self.clip_value = None if clip_value is None else number("clip_value", clip_value)
+        self.steps = sg.shared(np.int64(0), "steps")
+        self.slots: dict[Variable, dict[str, SharedVariable]] = {}
+        # One for each dtype, since a kernel that touches a float64 does not flush float32 subnormals.
+        self._rates = {dtype: sg.shared(np.zeros((), dtype), "rate") for dtype in ("float32", "float64")}
+        self.rate = rate
+
+    def change(self, gradient: Variable, slots: Slots, rate: Variable) -> tuple[Variable, Slots]:
+        """What to add to a weight, and the next values of its slots."""
+        raise NotImplementedError
+
+    @property
+    def rate(self) -> float:
+        """The learning rate, before the schedule. Setting it recompiles nothing."""
+        return float(self._rates["float64"].get_value())
+
+    @rate.setter
+    def rate(self, rate: float) -> None:
+        for variable in self._rates.values():
+            variable.set_value(number("rate", rate))
+
+    def scheduled_rate(self, dtype: str = "float64") -> Variable:
+        """The rate of the coming step."""
+        rate = self._rates[dtype]
+        return (
+            rate if self.schedule is None else rate * T.cast(self.schedule(self.steps.astype(dtype)), dtype)
+        )
+
+    def updates(
+        self, loss: Variable | Sequence[Variable], parameters: Iterable[SharedVariable]
+    ) -> dict[Variable, Variable]:
+        """One step down `loss`, which is a scalar, or else its gradients in the parameters' order."""
+        weights = list(parameters)
+        if not weights:
+            raise ValueError("there are no parameters to train: is every layer frozen?")
+        gradients = sg.grad(loss, weights) if isinstance(loss, Variable) else list(loss)
+        rates = {dtype: self.scheduled_rate(dtype) for dtype in self._rates}
+        updates: dict[Variable, Variable] = {self.steps: self.steps + 1}
+        for weight, gradient in zip(weights, self._clipped(gradients), strict=True):
+            slots, rate = self.slots_of(weight), rates[weight.dtype]
+            start: Variable = weight
+            if self.weight_decay and self.decouples_decay:
+                start = weight * (1 - rate * self.weight_decay)
+            elif self.weight_decay:
+                gradient = gradient + self.weight_decay * weight
+            change, next_slots = self.change(gradient, dict(slots), rate)
+            updates |= {weight: start + change} | {slots[name]: value for name, value in next_slots.items()}
+        return updates
+
+    def _clipped(self, gradients: list[Variable]) -> list[Variable]:
+        if self.clip_value is not None:
+            gradients = [T.clip(g, -self.clip_value, self.clip_value) for g in gradients]
+        if self.clip_norm is not None:
+            norm = T.sqrt(sum(T.sum(T.sqr(g)) for g in gradients))
+            scale = T.switch(norm > self.clip_norm, self.clip_norm / norm, 1)
+            gradients = [g * T.cast(scale, g.dtype) for g in gradients]
+        return gradients
+
+    def slots_of(self, weight: SharedVariable) -> dict[str, SharedVariable]:
+        if weight not in self.slots:
+            shapes = dict.fromkeys(self.slot_names, weight.get_value().shape)
+            shapes |= dict.fromkeys(self.scalar_slot_names, ())
+            self.slots[weight] = {
+                name: sg.shared(np.zeros(shape, weight.dtype), f"{weight.name}.{name}", shape=shape)
+                for name, shape in shapes.items()
+            }
+        return self.slots[weight]
+
+    def reset(self) -> None:
+        """Forget every slot and restart the schedule."""
+        for variable in [self.steps, *(x for slots in self.slots.values() for x in slots.values())]:
+            variable.set_value(np.zeros_like(variable.get_value()))
+
+
+class SGD(Optimizer):
+    """velocity = momentum * velocity + g. The step is along that, or with `nesterov` one step further on."""
+
+    def __init__(
+        self, rate: float = 0.01, momentum: float = 0.0, nesterov: bool = False, **options: Any
+    ) -> None:
+        super().__init__(rate, **options)
+        self.momentum, self.nesterov = number("momentum", momentum, below=1), nesterov
+        if nesterov and not momentum:
+            raise ValueError("nesterov needs a momentum above 0")
+        self.slot_names = ("velocity",) if momentum else ()
+
+    def change(self, gradient: Variable, slots: Slots, rate: Variable) -> tuple[Variable, Slots]:
+        if not self.momentum:
+            return -rate * gradient, {}
+        velocity = self.momentum * slots["velocity"] + gradient
+        direction = gradient + self.momentum * velocity if self.nesterov else velocity
+        return -rate * direction, {"velocity": velocity}
+
+
+class Adagrad(Optimizer):
+    slot_names = ("squares",)
+
+    def __init__(self, rate: float = 0.01, eps: float = 1e-10, **options: Any) -> None:
+        super().__init__(rate, **options)
+        self.eps = number("eps", eps)
+
+    def change(self, gradient: Variable, slots: Slots, rate: Variable) -> tuple[Variable, Slots]:
+        squares = slots["squares"] + T.sqr(gradient)
+        return -rate * gradient / (T.sqrt(squares) + self.eps), {"squares": squares}
+
+
+class Adam(Optimizer):
+    # Averages that start at zero are too small at first, by as much as the same average of ones.
+    slot_names, scalar_slot_names = ("mean", "square"), ("mean_of_ones", "square_of_ones")
+
+    def __init__(
+        self, rate: float = 1e-3, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, **options: Any
+    ) -> None:
+        super().__init__(rate, **options)
+        self.beta1, self.beta2 = number("beta1", beta1, below=1), number("beta2", beta2, below=1)
+        self.eps = number("eps", eps)
+
+    def change(self, gradient: Variable, slots: Slots, rate: Variable) -> tuple[Variable, Slots]:
+        new = {
+            "mean": _average(slots["mean"], gradient, self.beta1),
+            "square": _average(slots["square"], T.sqr(gradient), self.beta2),
+            "mean_of_ones": _average(slots["mean_of_ones"], 1, self.beta1),
+            "square_of_ones": _average(slots["square_of_ones"], 1, self.beta2),
+        }
+        # The corrections are applied to scalars, which leaves one division for each element.
+        root = T.sqrt(new["square_of_ones"])
+        size = rate * root / new["mean_of_ones"]
+        return -size * new["mean"] / (T.sqrt(new["square"]) + self.eps * root), new
+
+
+class AdamW(Adam):
+    """Adam, with the weights shrunk by rate * weight_decay directly and not through the gradient."""
+
+    decouples_decay = True
+
+    def __init__(self, *args: Any, weight_decay: float = 0.01, **options: Any) -> None:
+        super().__init__(*args, weight_decay=weight_decay, **options)
+
+
+class RMSProp(Optimizer):
+    """Graves's form: step = momentum * step - rate * g / sqrt(n - m**2 + eps).
+
+    n and m are running averages of g**2 and g. Without `centered`, m is 0.
+    """
+
+    def __init__(
+        self,
+        rate: float = 1e-3,
+        decay: float = 0.95,
+        momentum: float = 0.0,
+        eps: float = 1e-4,
+        centered: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(rate, **options)
+        self.decay, self.momentum = number("decay", decay, below=1), number("momentum", momentum, below=1)
+        self.eps, self.centered = number("eps", eps), centered
+        self.slot_names = ("square", *["mean"] * bool(centered), *["step"] * bool(momentum))
+
+    def change(self, gradient: Variable, slots: Slots, rate: Variable) -> tuple[Variable, Slots]:
+        new = {"square": _average(slots["square"], T.sqr(gradient), self.decay)}
+        variance = new["square"]
+        if self.centered:
+            new["mean"] = _average(slots["mean"], gradient, self.decay)
+            variance = T.maximum(variance - T.sqr(new["mean"]), 0)  # rounding can take it below
+        step = -rate * gradient / T.sqrt(variance + self.eps)
+        if self.momentum:
+            step = new["step"] = self.momentum * slots["step"] + step
+        return step, new
+
+
+OPTIMIZERS = {cls.__name__.lower(): cls for cls in (SGD, Adagrad, Adam, AdamW, RMSProp)}
+
+
+def _average(old: Variable, value: Variable | int, decay: float) -> Variable:
+    return decay * old + (1 - decay) * value

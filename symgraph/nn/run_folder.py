@@ -1,0 +1,79 @@
+"""A run's folder: log.csv, loss.png, best.safetensors and checkpoints/."""
+
+import io
+import math
+import re
+import time
+import warnings
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from symgraph.nn.progress import Row
+from symgraph.nn.storage import Contents, write_atomically
+
+_REDRAW_AFTER = 3.0  # seconds; or longer, so that drawing takes at most a twentieth of the run
+
+
+class RunFolder:
+    def __init__(self, path: Path, keep: int) -> None:
+        self.path, self.keep = path, keep
+        self._next_drawing, self._rows_drawn = 0.0, 0
+
+    def checkpoints(self) -> dict[int, Path]:
+        """By step, oldest first."""
+        names = (
+            (re.fullmatch(r"step-(\d+)", x.stem), x) for x in self.path.glob("checkpoints/*.safetensors")
+        )
+        return dict(sorted((int(match[1]), path) for match, path in names if match))
+
+    def open(self, log: Sequence[Row]) -> None:
+        """The log is written anew, since a run that was killed logged more than its checkpoint holds."""
+        lines = [",".join(Row._fields) + "\n", *map(_line, log)]
+        write_atomically(self.path / "log.csv", "".join(lines).encode())
+        for leftover in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
+            leftover.unlink()
+
+    def log_last(self, log: Sequence[Row]) -> None:
+        with open(self.path / "log.csv", "a") as file:
+            file.write(_line(log[-1]))
+        if time.monotonic() >= self._next_drawing:
+            self.draw(log)
+
+    def save_checkpoint(self, contents: Contents, step: int) -> None:
+        contents.write(self.path / "checkpoints" / f"step-{step:08d}.safetensors")
+        for old in list(self.checkpoints().values())[: -self.keep]:
+            old.unlink()
+
+    def draw(self, log: Sequence[Row]) -> None:
+        if len(log) == self._rows_drawn:
+            return
+        if find_spec("matplotlib") is None:
+            warnings.warn("loss.png needs matplotlib, which symgraph's nn extra installs", stacklevel=1)
+            self._next_drawing = math.inf
+            return
+        from matplotlib.figure import Figure  # without pyplot, which would open windows and hold figures
+
+        start = time.monotonic()
+        figure = Figure(figsize=(7, 4), layout="tight")
+        axes = figure.subplots()
+        axes.plot([row.step for row in log], [row.smoothed_loss for row in log], label="training, smoothed")
+        for name, label in (("loss", "training, mean of the epoch"), ("validation_loss", "validation")):
+            if points := [(row.step, getattr(row, name)) for row in log if math.isfinite(getattr(row, name))]:
+                axes.plot(*zip(*points, strict=True), ".-", label=label)
+        losses = [row.smoothed_loss for row in log]
+        axes.set(
+            xlabel="step", ylabel="loss", yscale="log" if 0 < 30 * min(losses) < max(losses) else "linear"
+        )
+        axes.grid(alpha=0.3)
+        axes.legend(loc="upper right")
+        image = io.BytesIO()
+        figure.savefig(image, format="png")
+        write_atomically(self.path / "loss.png", image.getvalue())
+        self._rows_drawn, now = len(log), time.monotonic()
+        self._next_drawing = now + max(_REDRAW_AFTER, 20 * (now - start))
+
+
+def _line(row: Row) -> str:
+    figures = ("" if math.isnan(value) else f"{value:.7g}" for value in row[2:])
+    return f"{row.step:.0f},{row.epoch:.0f},{','.join(figures)}\n"

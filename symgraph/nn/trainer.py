@@ -1,0 +1,249 @@
+"""`Trainer`: fitting a net to data, and stopping, resuming and inspecting that."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from symgraph.distributed.ranks import Ranks
+from symgraph.nn import checkpoints, inspection
+from symgraph.nn.arguments import named, whole
+from symgraph.nn.batches import as_batch
+from symgraph.nn.checkpoints import Settings
+from symgraph.nn.data import Arrays, Source, held_out, source_of, validation_of
+from symgraph.nn.display import Display
+from symgraph.nn.engine import Engine
+from symgraph.nn.inspection import Inspection
+from symgraph.nn.interrupts import deferred_interrupt
+from symgraph.nn.layer import Layer
+from symgraph.nn.loop import Callback, DivergedError, Loop, shuffled, steps_left
+from symgraph.nn.objective import Loss, Objective
+from symgraph.nn.optimizers import OPTIMIZERS, Optimizer
+from symgraph.nn.progress import History, Progress, Scores
+from symgraph.nn.run_folder import RunFolder
+from symgraph.nn.storage import Contents
+
+
+class Trainer:
+    """Trains `net`, with the forward pass, the backward pass and the optimiser as one compiled function.
+
+    `loss` is a name, or a function of the output, the target and, if there is one, the mask. `seed` fixes the
+    order of the data. `run_dir` gets a log, a plot and the last `keep_checkpoints` checkpoints, of which one
+    is written after each epoch, or else every `checkpoint_every` steps. With an MPI communicator `comm`, its
+    ranks share out each batch.
+    """
+
+    def __init__(
+        self,
+        net: Layer,
+        loss: str | Loss = "cross_entropy",
+        optimizer: Optimizer | str = "adam",
+        run_dir: Any = None,
+        seed: int | None = 0,
+        *,
+        mode: str | None = None,
+        comm: Any = None,
+        progress: bool = True,
+        checkpoint_every: int | None = None,
+        keep_checkpoints: int = 3,
+        log_every: int = 100,
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            optimizer = named("optimiser", optimizer, OPTIMIZERS)()
+        self._engine = Engine(Objective(net, loss), optimizer, mode, Ranks(comm))
+        seed = (
+            int(np.random.default_rng().integers(1 << 53)) if seed is None else whole("seed", seed, least=0)
+        )
+        self._progress, self._shows_progress = Progress(seed), progress
+        keep = whole("keep_checkpoints", keep_checkpoints)
+        self._folder = None if run_dir is None else RunFolder(Path(run_dir).expanduser(), keep)
+        if checkpoint_every is not None and run_dir is None:
+            raise ValueError("checkpoint_every needs a run_dir to write to")
+        self._checkpoint_every = (
+            None if checkpoint_every is None else whole("checkpoint_every", checkpoint_every)
+        )
+        self._log_every = whole("log_every", log_every)
+        self._loop: Loop | None = None
+
+    @property
+    def net(self) -> Layer:
+        return self._engine.net
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._engine.optimizer
+
+    @property
+    def run_dir(self) -> Path | None:
+        return self._folder.path if self._folder else None
+
+    @property
+    def step(self) -> int:
+        """How many steps are complete."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are complete."""
+        return self._progress.epoch
+
+    @property
+    def smoothed_loss(self) -> float:
+        return self._progress.smoothed_loss
+
+    @property
+    def history(self) -> History:
+        return History.of(self._progress, self._loop.stopped if self._loop else None)
+
+    def stop(self) -> None:
+        """For a callback: end `fit` here, at a checkpoint."""
+        if self._loop:
+            self._loop.stopped = self._loop.stopped or "callback"
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        epochs: int = 1,
+        batch_size: int = 32,
+        validation: Any = None,
+        resume: Any = False,
+        *,
+        mask: Any = None,
+        shuffle: bool | None = None,
+        patience: int | None = None,
+        keep_best: bool = False,
+        callbacks: Sequence[Callback | Callable[["Trainer"], Any]] = (),
+    ) -> History:
+        """Train on arrays, or without `y` on an iterable of (x, y) or (x, y, mask) batches.
+
+        `resume` is True, for the run folder's newest checkpoint if it has one, or a checkpoint's path;
+        `epochs` then counts those done before. `validation` is (X, y), (X, y, mask), batches, or a fraction
+        of the rows. Its loss, or else the training loss, is what `patience` and `keep_best` watch. Arrays
+        are shuffled unless the net is stateful. A callback that is a plain function runs after each epoch.
+        """
+        engine, ranks = self._engine, self._engine.ranks
+        with ranks.failing_together(DivergedError), ranks.sharing_cores():
+            epochs = whole("epochs", epochs)
+            patience = None if patience is None else whole("patience", patience)
+            listed = callbacks if isinstance(callbacks, Sequence) else [callbacks]
+            listed = [x if isinstance(x, Callback) else Callback(x, epochs=1) for x in listed]
+            if isinstance(X, Iterator) and epochs > 1 and not resume:
+                raise ValueError(
+                    "a generator can be read only once, so it cannot give several epochs: "
+                    "pass a list, or a function from the epoch's number to a new generator"
+                )
+            shuffle = not self.net._carried_variables() if shuffle is None else shuffle
+            saved = ranks.from_first(self._checkpoint_to_resume(resume) if ranks.is_first else None)
+            progress = checkpoints.progress_in(saved) if saved else ranks.from_first(self._continued())
+            data, held = self._sources(X, y, mask, batch_size, validation, progress.seed if shuffle else None)
+            ranks.require_equal(
+                rows=data.rows,
+                batches=data.length,
+                epochs=epochs,
+                callbacks=[(x.steps, x.epochs) for x in listed],
+                run_dir=self._folder is not None,
+            )
+            if progress.position and progress.rows != data.rows:
+                was, now = (f"{rows} rows" if rows else "batches" for rows in (progress.rows, data.rows))
+                raise ValueError(
+                    f"the checkpoint is in the middle of an epoch of {was}, but the data is {now}"
+                )
+            initial = Settings.of(self.net, self.optimizer)
+            if saved:
+                checkpoints.restore(saved, self.net, self.optimizer, ranks)
+            engine.synchronise()
+            self._progress, progress.rows = progress, data.rows
+            if self._folder and ranks.is_first:
+                self._folder.open(progress.log)
+            self._loop = loop = Loop(
+                engine=engine,
+                progress=progress,
+                trainer=self,
+                data=data,
+                validation=held,
+                last_epoch=epochs if resume else progress.epoch + epochs,
+                shuffle=shuffle,
+                patience=patience,
+                keep_best=keep_best,
+                callbacks=listed,
+                folder=self._folder,
+                checkpoint_every=self._checkpoint_every,
+                log_every=self._log_every,
+                initial=initial,
+            )
+            is_shown, left = (
+                self._shows_progress and ranks.is_first,
+                steps_left(data, progress, loop.last_epoch),
+            )
+            with deferred_interrupt() as interrupt:
+                loop.run(Display(is_shown, progress, loop.last_epoch, left), interrupt)
+        return self.history
+
+    def _checkpoint_to_resume(self, resume: Any) -> Contents | None:
+        found = self._folder.checkpoints() if self._folder else {}
+        newest = max(found, default=0)
+        if resume is True:
+            if self._folder is None:
+                raise ValueError("resume=True needs a run_dir; or pass the path of a checkpoint")
+            try:
+                return Contents.read(found[newest]) if found else None
+            except ValueError as error:
+                raise ValueError(f"{error}. Remove it to resume from the checkpoint before it.") from None
+        saved = Contents.read(resume) if resume else None
+        if newest > (checkpoints.progress_in(saved).step if saved else self.step):
+            raise FileExistsError(
+                f"{self.run_dir} holds a run that has reached step {newest}: "
+                "pass resume=True to go on with it, or choose another run_dir"
+            )
+        return saved
+
+    def _continued(self) -> Progress:
+        """A later `fit` goes on counting, but its data may be other data, with a best loss of its own."""
+        progress = replace(self._progress, best_loss=math.inf, best_epoch=self.epoch, best={})
+        progress.start_epoch()
+        return progress
+
+    def _sources(
+        self, X: Any, y: Any, mask: Any, batch_size: int, validation: Any, seed: int | None
+    ) -> tuple[Source, Source | None]:
+        objective = self._engine.objective
+        data, held = source_of(objective, X, y, mask, batch_size), None
+        if isinstance(validation, float):
+            if not isinstance(data, Arrays):
+                raise ValueError("a fraction can be held out only of arrays; pass batches for validation")
+            order = np.arange(data.data.rows) if seed is None else shuffled(data.data.rows, seed, 0)
+            kept, validation = held_out(data.data, validation, order)
+            data = Arrays(objective, kept, batch_size)
+        is_stateful = bool(self.net._carried_variables())
+        if validation is not None:
+            held = validation_of(objective, validation, batch_size)
+        if is_stateful and data.rows and data.rows > batch_size and data.rows % batch_size:
+            raise ValueError(
+                f"a stateful net needs batches of one size, but {batch_size} does not divide {data.rows} rows"
+            )
+        return data, held
+
+    def evaluate(self, X: Any, y: Any = None, batch_size: int = 256, *, mask: Any = None) -> Scores:
+        """The mean loss and the accuracy, in inference mode. Any one rank may call it alone."""
+        return self._engine.evaluate(source_of(self._engine.objective, X, y, mask, batch_size), Ranks(None))
+
+    def inspect(self, x: Any = None, y: Any = None, mask: Any = None, *, training: bool = True) -> Inspection:
+        """Each layer's output, gradients, weights and last updates. It changes nothing.
+
+        By default the batch is the one last trained on or inspected.
+        """
+        engine = self._engine
+        batch = engine.last_batch if x is None else as_batch(x, y, mask)
+        if batch is None:
+            raise ValueError("there is no batch to inspect yet: pass x and y")
+        found = inspection.inspect(engine.objective, batch, engine.last_updates, training, engine.mode)
+        engine.last_batch = batch
+        return found
+
+    def dump(self, directory: Any, x: Any = None, y: Any = None, mask: Any = None) -> None:
+        """Write what `inspect` finds, as .npy files and a summary."""
+        self.inspect(x, y, mask).dump(directory)

@@ -1,0 +1,141 @@
+"""What each rank runs: python -m tests.distributed.ranks SCENARIO FOLDER."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph import distributed, nn
+from tests.nn import job
+
+
+class Branches(nn.Layer):
+    """Two exchanges that do not depend on each other, and that only a fixed order keeps apart."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = [nn.BatchNorm(6), nn.Dense(6, 6, bias=False), nn.BatchNorm(6)]
+
+    def forward(self, x, context):
+        first, dense, second = self.inner
+        return second(dense(x, context), context) + first(x, context)
+
+
+def fit(comm, run_dir=None, epochs=3, seed=0, callbacks=(), **options):
+    """Batches of 7, 7 and 2 rows: shards are uneven, and on three ranks one is empty."""
+    rng = np.random.default_rng(0)
+    X, y, weights = rng.normal(size=(16, 4)), rng.integers(3, size=16), rng.integers(4, size=16)
+    net = nn.Sequential([nn.Dense(4, 6, "tanh"), Branches(), nn.Dropout(0.2), nn.Dense(6, 3)], seed=seed)
+
+    def slow_down(trainer):
+        trainer.optimizer.rate *= 0.8
+        trainer.evaluate(X, y)  # on one rank alone
+
+    optimizer = nn.SGD(0.05, momentum=0.5, clip_norm=1)
+    trainer = nn.Trainer(net, "cross_entropy", optimizer, run_dir, comm=comm, **options)
+    history = trainer.fit(
+        X, y, epochs, 7, (X, y), bool(run_dir), mask=weights, callbacks=[slow_down, *callbacks]
+    )
+    return outcome(net, history)
+
+
+def outcome(net, history):
+    values = {name: x.get_value().tolist() for name, x in net.variables().items()}
+    return values | {"loss": history.loss, "validation": history.validation_loss}
+
+
+def check_all_reduce(comm):
+    x, n, ranks = T.dvector(), T.lscalar(), np.arange(1, comm.size + 1)
+    total, count = distributed.all_reduce([x**2, n], comm)
+    slope = T.grad(n * T.sum(total), x)
+    for mode in ("llvm", "numpy"):
+        f = sg.function([x, n], [total, count, slope, T.grad(T.sum(slope), x)], mode)
+        own = np.array([1.0, -2.0]) * (comm.rank + 1)
+        expected = [
+            np.array([1, 4]) * (ranks**2).sum(),
+            ranks.sum(),
+            2 * own * ranks.sum(),
+            [2 * ranks.sum()] * 2,
+        ]
+        for result, value in zip(f(own, comm.rank + 1), expected, strict=True):
+            assert np.array_equal(result, value) and result.dtype == ("float64" if result.ndim else "int64")
+    state = sg.shared(float(comm.rank + 5))
+    distributed.broadcast([state])
+    assert state.get_value() == 5
+    assert np.concatenate(comm.allgather(np.arange(4)[distributed.shard(4)])).tolist() == [0, 1, 2, 3]
+
+
+def check_one_buffer_a_step(comm):
+    sizes = []
+
+    class Counting(type(comm)):
+        def Allreduce(self, source, buffer):
+            sizes.append(buffer.size)
+            super().Allreduce(source, buffer)
+
+    net = nn.Sequential([nn.Dense(2, 3), nn.Dense(3, 1)])
+    trainer = nn.Trainer(net, "mse", comm=Counting(comm), progress=False, mode="numpy")
+    trainer.fit(np.ones((8, 2)), np.ones(8), batch_size=4)
+    assert sizes == [13 + 4] * 2 * (comm.size > 1)  # the gradients, and four totals
+
+
+def train(comm, folder):
+    check_all_reduce(comm)
+    check_one_buffer_a_step(comm)
+    threads = []
+    watch = nn.Callback(lambda _: threads.append(sg.config.num_threads), epochs=3)
+    results = {"plain": fit(comm, folder / f"plain-{comm.rank}", seed=comm.rank, callbacks=[watch])}
+    # A stateful run, which the test resumes on another number of ranks.
+    job.fit(
+        folder / "stateful",
+        2,
+        [nn.Callback(lambda t: t.step % 4 or t.stop(), steps=1)],
+        comm=comm,
+        mode="numpy",
+    )
+    (folder / f"{comm.rank}.json").write_text(json.dumps(results | {"threads": threads}))
+
+
+def resume(comm, folder):
+    result = outcome(*job.fit(folder, 2, comm=comm, mode="numpy"))
+    if comm.rank == 2:
+        print(json.dumps(result))
+
+
+def failing(comm, folder, failure):
+    """Rank 1 fails while it fetches its sixth batch, and rank 0 is then waiting for it."""
+
+    def batches(epoch):
+        for number in range(4):
+            if (comm.rank, epoch, number) == (1, 1, 1):
+                failure()
+            yield np.ones((4, 2)), np.ones(4)
+
+    trainer = nn.Trainer(nn.Dense(2, 1), "mse", run_dir=folder, comm=comm, mode="numpy", checkpoint_every=2)
+    history = trainer.fit(batches, epochs=3)
+    print(f"stopped by {history.stopped} at {trainer.step}")
+
+
+SCENARIOS = {
+    "train": train,
+    "resume": resume,
+    "kill": lambda *args: failing(*args, lambda: os.kill(os.getpid(), signal.SIGKILL)),
+    "raise": lambda *args: failing(*args, lambda: 1 / 0),
+    "exit": lambda *args: failing(*args, sys.exit),
+    "interrupt": lambda *args: failing(*args, lambda: signal.raise_signal(signal.SIGINT)),
+    "outside": lambda comm, _: sg.function(
+        [], distributed.all_reduce(1.0) / (1 / (1 - comm.rank)), "numpy"
+    )(),
+    "unequal": lambda comm, _: fit(comm, epochs=1 + comm.rank),
+}
+
+if __name__ == "__main__":
+    from mpi4py import MPI
+
+    sys.modules["matplotlib"] = None  # its import would be most of the run
+    SCENARIOS[sys.argv[1]](MPI.COMM_WORLD, Path(sys.argv[2]))
