@@ -53,7 +53,7 @@ def generate(
 ) -> Generated:
     """`prepare` hears of the product routines early, so that LLVM works on them meanwhile."""
     supplied = [*signature.arguments, *signature.cells, *signature.constants]
-    target = replace(target, parallel_work=options.parallel_work)
+    target = replace(target, parallel_work=options.parallel_work, has_blas=bool(options.blas))
     plan = schedule(program, supplied, target, options.flush_denormals)
     products = [x for x in loops.walk(plan.loops.body) if isinstance(x, loops.Product)]
     prepare([name for x in products for name in (product_name(x.tile), packer_name(x.tile, x.right))])

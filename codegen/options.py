@@ -8,3 +8,4 @@ class Options(NamedTuple):
     flush_denormals: bool
     parallel_work: int  # see `Target`
     profile: bool = False
+    blas: int = 0  # the address of a provider's table, or 0 for the tile alone

@@ -18,6 +18,7 @@ from codegen.runtime.arenas import ARENAS
 from codegen.runtime.cache import DiskCache, key_for
 from codegen.runtime.host import host_dispatcher
 from codegen.runtime.linker import RUNTIME, Linker
+from codegen.runtime.providers.tile import TILE
 from codegen.runtime.threads import available_cores
 
 if TYPE_CHECKING:
@@ -44,14 +45,17 @@ class Executable:
         self.program, self.signature, self.options, self.target = program, signature, options, targets.host()
         self.interned = dict(interning.TABLE)
         linker, fingerprint = Linker(self.target, cache), Fingerprint(program, signature)
-        key = key_for(f"{options}{fingerprint.text}", self.target)
+        key = key_for(f"{options._replace(blas=bool(options.blas))}{fingerprint.text}", self.target)
         if (compiled := cache.get(key)) is None:
             cache.put(key, compiled := self._compile(linker, fingerprint))
         code, calls, kernels = compiled
         self.kernels: int = kernels
         self.timed = self._generate().timed if options.profile else []
         self.times = np.zeros((len(self.timed), 2), np.int64)
-        library = linker.link(code, ["entry"], {"kernel_times": self.times.ctypes.data})
+        library = linker.link(
+            code, ["entry"], {"kernel_times": self.times.ctypes.data, "blas_table": options.blas}
+        )
+        TILE.verify(linker, code[1])
         dispatch = host_dispatcher([(fingerprint.functions[number], types) for number, types in calls])
         self.bound = [None, *cells, dispatch, library, self.times]
         # See codegen.llvm.entry for what it returns.

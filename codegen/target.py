@@ -10,6 +10,7 @@ class Target:
     cpu: str
     features: str
     parallel_work: int = 1 << 18  # elements times cost; below this, a second thread saves less than it costs
+    has_blas: bool = False  # products go to a provider first
     vectorizes: bool = True  # if not, every loop takes one element at a time
 
     @property

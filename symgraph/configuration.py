@@ -7,8 +7,13 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 MODES = ("llvm", "numpy")
+PROVIDERS = ("tile", "openblas", "mkl")
 MAX_THREADS = 256
 OBSERVERS: dict[str, Callable[[Any], None]] = {}  # settings that take effect at once
+
+
+def listed(names: str) -> list[str]:
+    return [name.strip().lower() for name in names.split(",")]
 
 
 @dataclass(slots=True)
@@ -21,6 +26,9 @@ class Config:
     nan_guard: bool = False
     cache_dir: str | os.PathLike[str] | None = None  # None: the platform's cache folder
     cache_bytes: int = 256 << 20  # 0 turns the cache off
+    provider: str = "auto"  # of matrix products; or several, with commas, in order of preference
+    mkl_dir: str | os.PathLike[str] | None = None  # None: where pip put the mkl package
+    mkl_reproducibility: str | None = None  # as MKL_CBWR names it; None leaves it to MKL
 
     def __setattr__(self, name: str, value: Any) -> None:
         choices: dict[str, tuple[Any, ...]] = {"floatX": ("float32", "float64"), "mode": MODES}
@@ -31,6 +39,8 @@ class Config:
             raise ValueError(f"config.num_threads must be from 1 to {MAX_THREADS}, or None, not {value!r}")
         if name in ("parallel_work", "cache_bytes") and not (isinstance(value, int) and 0 <= value < 1 << 62):
             raise ValueError(f"config.{name} must be an int from 0 to 2**62, not {value!r}")
+        if name == "provider" and not (isinstance(value, str) and set(listed(value)) <= {"auto", *PROVIDERS}):
+            raise ValueError(f'config.provider must be "auto", or names from {PROVIDERS}, not {value!r}')
         object.__setattr__(self, name, value)
         if name in OBSERVERS:
             OBSERVERS[name](value)
@@ -51,6 +61,7 @@ class Config:
 def _from_environment() -> Config:
     settings = Config()
     parsers: dict[str, Callable[[str], Any]] = {"floatX": str.lower, "mode": str.lower, "cache_dir": str}
+    parsers |= dict.fromkeys(["provider", "mkl_dir", "mkl_reproducibility"], str)
     for name, parse in (
         parsers | dict.fromkeys(["num_threads", "parallel_work", "cache_bytes"], int)
     ).items():

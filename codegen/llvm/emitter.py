@@ -1,6 +1,7 @@
 """The statements of a kernel as LLVM IR."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from codegen.ir import loops
 from codegen.ir.expr import Expr
@@ -52,9 +53,9 @@ class KernelEmitter(ValueEmitter):
                     operands.append(self.pointer(matrix.buffer, matrix.offset))
                     operands += [self.size(matrix.row_stride), self.size(matrix.column_stride)]
                 packer = b.module.address_of(packer_name(tile, right))
-                b.call(
-                    product_name(tile), "void", *map(self.size, extents), *operands, packer, int(accumulate)
-                )
+                operands[:0] = map(self.size, extents)
+                with self._unless_blas_takes(tile.dtype, *operands, int(accumulate)):
+                    b.call(product_name(tile), "void", *operands, packer, int(accumulate))
             case loops.Poll(work):
                 b.return_if(
                     b.call("poll_signals", "bool", self.frame_pointer, self.size(WORKER), self.size(work))
@@ -67,6 +68,14 @@ class KernelEmitter(ValueEmitter):
         if combine == "add" and value.op == "mul" and value.is_float:
             return INSTRUCTIONS["fma"](b, *(b.splat(self.expr(x), old.lanes) for x in value.args), old)
         return INSTRUCTIONS[combine](b, old, b.splat(self.expr(value), old.lanes))
+
+    def _unless_blas_takes(self, dtype: str, *arguments: Value | int) -> AbstractContextManager[None]:
+        b = self.b
+        if not b.target.has_blas:
+            return nullcontext()
+        return b.when(
+            b.negate(b.call(f"gemm.{dtype}", "bool", b.module.address_of("blas_table"), *arguments))
+        )
 
     def loop(self, loop: loops.Loop) -> None:
         length, lanes = loop.stop - loop.start, loop.lanes

@@ -2,6 +2,7 @@
 
 from codegen.llvm.arrays import define_array_routines
 from codegen.llvm.builder import Module
+from codegen.llvm.gemm import define_gemm
 from codegen.llvm.pool import define_pool_routines
 from codegen.llvm.product import define_routine
 from codegen.target import Target
@@ -9,7 +10,9 @@ from codegen.target import Target
 
 def routines_module(names: tuple[str, ...], target: Target) -> Module:
     module = Module(target)
-    if "." in names[0]:
+    if names[0].startswith("gemm."):
+        define_gemm(module, names[0])
+    elif "." in names[0]:
         define_routine(module, names[0])
     else:
         define_pool_routines(module)

@@ -47,13 +47,13 @@ class Linker:
     def link(self, code: Code, exports: Sequence[str], known: Mapping[str, int] | None = None) -> Any:
         objects, imports = code
         self.prepare(imports)
-        addresses = {name: (known or {}).get(name) or self._address(name) for name in imports}
+        addresses = {name: (known or {}).get(name) or self.address(name) for name in imports}
         if "run_chunks" in addresses:
             POOL.start(_loaded[RUNTIME, self.target]["pool_worker"])
         found = {name: address for name, address in addresses.items() if address is not None}
         return jit.load(objects, self.target, found, list(exports))
 
-    def _address(self, name: str) -> int | None:
+    def address(self, name: str) -> int | None:
         """None for a function of the C library, which the JIT finds by itself."""
         if library := _library_of(name):
             if (library, self.target) not in _loaded:

@@ -10,6 +10,7 @@ from codegen.options import Options
 from codegen.pipeline import Executable
 from codegen.runtime.jit import COMPILE_LOCK
 from codegen.runtime.threads import POOL
+from symgraph.compile import providers
 from symgraph.compile.definition import Definition
 from symgraph.compile.variant import Axis, Variant, compile_variant
 from symgraph.configuration import OBSERVERS, config
@@ -32,7 +33,8 @@ class NativeProgram:
     def __init__(
         self, definition: Definition, single_output: bool, varying: set[Axis], profile: bool
     ) -> None:
-        self.options = Options(single_output, config.flush_denormals, config.parallel_work, profile)
+        blas = providers.choose().provider.table_address
+        self.options = Options(single_output, config.flush_denormals, config.parallel_work, profile, blas)
         self.varying = varying
         self.definition, self.measure = _with_measured_sizes(definition, varying, profile)
         self.optimized = self.definition.with_results(optimize(self.definition.results))

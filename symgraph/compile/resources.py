@@ -26,8 +26,10 @@ def memory_stats(reset_peak: bool = False) -> MemoryStats:
 def free_resources() -> None:
     """Give back all scratch memory. Every function stays usable, and takes its scratch again when called."""
     from codegen.runtime.arenas import ARENAS
+    from symgraph.compile import providers
 
     ARENAS.free()
+    providers.free_resources()
     LAST_FACTORS.clear()
 
 
@@ -42,10 +44,12 @@ def describe_machine() -> dict[str, str]:
     from codegen.runtime.jit import llvm_version
     from codegen.runtime.threads import available_cores
     from codegen.target import host
+    from symgraph.compile import providers
 
     return {
         "processor": f"{host().cpu} ({host().triple})",
         "vector width": f"{8 * host().vector_bytes} bits",
         "threads": f"{config.num_threads or available_cores()} (of {available_cores()} cores available)",
         "LLVM": ".".join(map(str, llvm_version())),
+        **providers.describe(),
     }

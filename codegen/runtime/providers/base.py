@@ -1,0 +1,68 @@
+"""What every provider can do."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from codegen.runtime.jit import COMPILE_LOCK
+
+Version = tuple[int, ...]
+
+
+class Unusable(RuntimeError):
+    """The reason that a provider cannot be used."""
+
+
+class Provider:
+    name: str
+    oldest: Version
+    table_address = 0  # see `codegen.llvm.gemm`; the tile has none
+
+    @cached_property
+    def reason(self) -> str | None:
+        """Why it is not available, or None. The first look loads it, and checks its version and results."""
+        try:
+            with COMPILE_LOCK:
+                self._require_version(self._load())
+                self._self_test()
+        except (Unusable, OSError) as error:
+            return str(error)
+        return None
+
+    @property
+    def available(self) -> bool:
+        return self.reason is None
+
+    def describe(self) -> str:
+        return self._details() if self.available else f"not available: {self.reason}"
+
+    def free_resources(self) -> None:
+        """Give back the memory that it keeps between calls, if it keeps any for us. It stays usable."""
+
+    def __repr__(self) -> str:
+        return f"<provider {self.name}>"
+
+    def _require_version(self, version: Version) -> None:
+        if version < self.oldest:
+            found, needed = (".".join(map(str, x)) for x in (version, self.oldest))
+            raise Unusable(f"version {found} is too old; {needed} or later is needed")
+
+    def _load(self) -> Version:
+        raise NotImplementedError
+
+    def _self_test(self) -> None:
+        raise NotImplementedError
+
+    def _details(self) -> str:
+        raise NotImplementedError
+
+
+def try_product(name: str, dtype: str, order: Any, multiply: Callable[..., None]) -> None:
+    """`multiply(result, left, right)` must be exact on small integers. `order` is the right one's layout."""
+    left, right = np.arange(35).reshape(7, 5) - 9, np.arange(15).reshape(5, 3) % 4 - 1
+    result = np.full((7, 3), np.nan, dtype)
+    multiply(result, left.astype(dtype), right.astype(dtype, order))
+    if not np.array_equal(result, left @ right):
+        raise Unusable(f"{name} fails its self-test in {dtype}")

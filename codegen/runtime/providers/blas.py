@@ -1,0 +1,182 @@
+"""SciPy's OpenBLAS and Intel's MKL, as tables of addresses for `codegen.llvm.gemm`."""
+
+import ctypes
+import os
+import re
+from functools import partial
+from importlib import import_module, metadata
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from codegen.llvm import gemm
+from codegen.runtime.jit import keep_forever
+from codegen.runtime.providers.base import Provider, Unusable, Version, try_product
+
+
+class Blas(Provider):
+    def __init__(self) -> None:
+        self.table = keep_forever((ctypes.c_uint64 * gemm.TABLE_WORDS)())
+        self.table_address = ctypes.addressof(self.table)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_callers)
+
+    def _forget_callers(self) -> None:
+        self.table[gemm.LOCK] = self.table[gemm.CALLERS] = 0
+
+    def _self_test(self) -> None:
+        for dtype, word in (("float32", gemm.SGEMM), ("float64", gemm.DGEMM)):
+            try_product(self.name, dtype, "F", partial(_multiply, self.table[word]))
+
+
+def _multiply(address: int, result: Any, left: Any, right: Any) -> None:
+    (m, depth), n, (one, zero) = left.shape, right.shape[1], np.array([1, 0], left.dtype)
+    arrays = list(
+        map(np.asarray, [ord("T"), ord("N"), n, m, depth, one, right, depth, left, depth, zero, result, n])
+    )
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * len(arrays))(address)(*(x.ctypes.data for x in arrays))
+
+
+def _function(library: ctypes.CDLL, name: str, missing: str) -> Any:
+    """SciPy's build puts a prefix on some of OpenBLAS's names."""
+    found = getattr(library, f"scipy_{name}", None) or getattr(library, name, None)
+    if found is None:
+        raise Unusable(missing)
+    return found
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _version_in(banner: str) -> Version:
+    found = re.search(r"\d+(\.\d+)+", banner)
+    if found is None:
+        raise Unusable(f"it names no version: {banner!r}")
+    return tuple(map(int, found[0].split(".")))
+
+
+class OpenBLAS(Blas):
+    """Its buffers are SciPy's too, and it cannot free them while another thread may be using them."""
+
+    name, oldest = "openblas", (0, 3, 27)  # the first with openblas_set_num_threads_local
+
+    def _load(self) -> Version:
+        wrappers = import_module("scipy.linalg.cython_blas")
+        library = ctypes.CDLL(wrappers.__file__)  # a look-up here also searches the BLAS that it links
+        configuration = _function(library, "openblas_get_config", "this SciPy is not built on OpenBLAS")
+        configuration.restype = ctypes.c_char_p
+        self._banner: str = configuration().decode()
+        self._require_version(version := _version_in(self._banner))
+        threads = _function(library, "openblas_set_num_threads_local", "it cannot limit its threads")
+        self.table[gemm.SET_THREADS] = _address(threads)  # in spite of its name, for the whole process
+        for word, name in ((gemm.SGEMM, "sgemm"), (gemm.DGEMM, "dgemm")):
+            self.table[word] = _capsule_pointer(wrappers.__pyx_capi__[name])
+        return version
+
+    def _details(self) -> str:
+        return f"SciPy's {' '.join(self._banner.split())}"
+
+
+def _capsule_pointer(capsule: Any) -> int:
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule)))
+
+
+_BRANCHES = {"off": 1, "auto": 2, "compatible": 3, "sse4_2": 8, "avx2": 10, "avx512": 12}  # from mkl_types.h
+_STRICT, _ALL_SETTINGS, _SEQUENTIAL, _TOO_LATE = 0x10000, -1, 1, -8
+_PARTS = ("core", "sequential", "intel_lp64", "def")
+
+
+class MKL(Blas):
+    name, oldest = "mkl", (2021,)
+    _loaded: ClassVar[dict[Path, ctypes.CDLL]] = {}
+
+    def __init__(self, folder: str | None, reproducibility: str | None) -> None:
+        super().__init__()
+        self._folder, self._reproducibility = folder, reproducibility
+
+    def _find(self) -> Path:
+        if self._folder is not None:
+            root = Path(self._folder).expanduser()
+            files = [
+                x for inner in ("", "lib", "lib/intel64", "bin") for x in (root / inner).glob("*mkl_rt*")
+            ]
+        else:
+            try:
+                files = [Path(x.locate()) for x in metadata.files("mkl") or () if "mkl_rt" in x.name]
+            except metadata.PackageNotFoundError:
+                raise Unusable("it is not installed; pip install mkl, or set config.mkl_dir") from None
+        if not files:
+            raise Unusable(f"there is no mkl_rt library in {self._folder or 'the mkl package'}")
+        path = max(files).resolve()
+        # MKL ends the process if one of these is missing when it first looks for it.
+        if missing := [part for part in _PARTS if not any(path.parent.glob(f"*mkl_{part}.*"))]:
+            raise Unusable(f"{path.parent} lacks the mkl_{missing[0]} library")
+        return path
+
+    def _open(self, path: Path) -> ctypes.CDLL:
+        if self._loaded and path not in self._loaded:
+            raise Unusable(f"this process has already loaded another, {next(iter(self._loaded))}")
+        if path not in self._loaded:
+            is_ours, library = not _is_loaded(path), ctypes.CDLL(str(path))
+            choose_layer = _function(library, "MKL_Set_Threading_Layer", f"{path} is not MKL")
+            if is_ours:  # then it need never load OpenMP. One that NumPy loaded keeps its threads.
+                choose_layer(_SEQUENTIAL)
+            self._loaded[path] = library
+        return self._loaded[path]
+
+    def _load(self) -> Version:
+        self._path = self._find()
+        self._library = library = self._open(self._path)
+        if self._reproducibility is not None:
+            self._set_reproducibility(self._reproducibility)
+        library.MKL_Get_Version_String(banner := ctypes.create_string_buffer(256), len(banner))
+        self._version = _version_in(banner.value.decode())
+        self.table[gemm.SGEMM], self.table[gemm.DGEMM] = _address(library.sgemm), _address(library.dgemm)
+        self.table[gemm.SET_THREADS] = _address(library.MKL_Set_Num_Threads_Local)
+        self.table[gemm.IS_PER_THREAD] = True
+        return self._version
+
+    def _set_reproducibility(self, mode: str) -> None:
+        branch, _, flag = mode.lower().replace(" ", "").partition(",")
+        if branch not in _BRANCHES or flag not in ("", "strict"):
+            modes = ", ".join(_BRANCHES)
+            raise Unusable(
+                f'the reproducibility mode {mode!r} is not one of {modes}, with or without ",strict"'
+            )
+        wanted = _BRANCHES[branch] | _STRICT * bool(flag)
+        if self._library.MKL_CBWR_Get(_ALL_SETTINGS) != wanted and (
+            status := self._library.MKL_CBWR_Set(wanted)
+        ):
+            why = (
+                "must be set before MKL's first use"
+                if status == _TOO_LATE
+                else "does not suit this processor"
+            )
+            raise Unusable(f"the reproducibility mode {mode!r} {why}")
+
+    def _details(self) -> str:
+        settings, buffers = self._library.MKL_CBWR_Get(_ALL_SETTINGS), ctypes.c_int()
+        branch = next(
+            (name for name, x in _BRANCHES.items() if x == settings & ~_STRICT), settings & ~_STRICT
+        )
+        self._library.MKL_Mem_Stat.restype = ctypes.c_int64
+        held = self._library.MKL_Mem_Stat(ctypes.byref(buffers))
+        return (
+            f"MKL {'.'.join(map(str, self._version))} in {self._path.parent}; "
+            f"reproducibility {branch}{',strict' * bool(settings & _STRICT)}; {held} bytes in buffers"
+        )
+
+    def free_resources(self) -> None:
+        for library in self._loaded.values():
+            library.MKL_Free_Buffers()
+
+
+def _is_loaded(path: Path) -> bool:
+    try:
+        return hasattr(os, "RTLD_NOLOAD") and bool(ctypes.CDLL(str(path), os.RTLD_NOLOAD))
+    except OSError:
+        return False

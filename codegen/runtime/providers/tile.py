@@ -1,0 +1,56 @@
+"""The generated register tile. Its panel is on the stack, so it keeps no memory between calls."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from codegen import target as targets
+from codegen.runtime import jit
+from codegen.runtime.cache import DiskCache
+from codegen.runtime.linker import Linker
+from codegen.runtime.providers.base import Provider, Version, try_product
+
+_WORDS = 14  # the parameters of a product routine
+
+
+class Tile(Provider):
+    name, oldest = "tile", (20,)
+
+    def __init__(self) -> None:
+        self._passed: set[Any] = set()
+
+    def verify(self, linker: Linker, imports: Sequence[str]) -> None:
+        """Try each tile that a program links, once. Programs with no product then pay nothing for it."""
+        for product in (name for name in imports if name.startswith("product.")):
+            _, dtype, width, _ = product.split(".")
+            packer = next(name for name in imports if name.startswith(f"pack.{dtype}.{width}."))
+            if (product, linker.target) not in self._passed:
+                self._require_version(self._load())
+                _try(dtype, packer, linker.address(product), linker.address(packer))
+                self._passed.add((product, linker.target))
+
+    def _load(self) -> Version:
+        return tuple(jit.llvm_version())
+
+    def _self_test(self) -> None:
+        linker = Linker(targets.host(), DiskCache(None, 0))
+        for dtype, size in (("float32", 4), ("float64", 8)):
+            width = linker.target.vector_bytes // size
+            linker.prepare(names := [f"product.{dtype}.{width}.8", f"pack.{dtype}.{width}.rows"])
+            self.verify(linker, names)
+
+    def _details(self) -> str:
+        return f"generated for {8 * targets.host().vector_bytes}-bit vectors by LLVM {self._load()[0]}"
+
+
+def _try(dtype: str, packer: str, product_address: Any, packer_address: Any) -> None:
+    def multiply(*matrices: Any) -> None:
+        (rows, columns), depth = matrices[0].shape, len(matrices[2])
+        words = [word for x in matrices for word in (x.ctypes.data, *(s // x.itemsize for s in x.strides))]
+        routine = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * _WORDS)(product_address)
+        routine(rows, columns, depth, *words, packer_address, 0)
+
+    try_product("the tile", dtype, "F" if packer.endswith("columns") else "C", multiply)
+
+
+TILE = Tile()
