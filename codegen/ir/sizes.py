@@ -220,8 +220,14 @@ def quotient(a: Size, b: Size) -> Size:
         return from_terms(whole) + remainder // b
     if _is_below(remainder, b):
         return from_terms(whole)
+    if isinstance(remainder, Call) and remainder.op == "//" and _are_positive_ints(remainder.right, b):
+        return from_terms(whole) + quotient(remainder.left, remainder.right * b)  # which may be below
     call: Call = _atom(Call, "//", remainder, b)
     return from_terms(whole) + call
+
+
+def _are_positive_ints(*sizes: Size) -> bool:
+    return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 def _is_below(size: Size, bound: Size) -> bool:

@@ -27,3 +27,8 @@ def test_stride():
     n = Symbol("n")
     i, j = index(0, 9), index(1, n)
     assert [stride(x, i) for x in (i * n + j, j, 3 - 2 * i, i // 2, i * i)] == [n, 0, -2, None, None]
+
+
+def test_merging_three_axes_of_which_the_first_is_one_cancels():
+    flat = index(0, 784)
+    assert flat // 28 // 28 == 0 and flat // 28 % 28 * 28 + flat % 28 is flat
