@@ -14,6 +14,7 @@ FINISHED, IN_USE, THREADS, NAP_LOCK, WORKERS = 8, 16, 24, 25, 32
 LOCK, WORKER_WORDS = 1, 8  # a worker's first word says whether it is asleep
 
 _SPINS_BEFORE_SLEEP = 1 << 14  # about half a millisecond: longer than the gap between two training steps
+_SPINS_BETWEEN_YIELDS = 1 << 9
 _NAP_MICROSECONDS = 50
 _WORK_BETWEEN_POLLS = 1 << 29
 
@@ -141,6 +142,9 @@ def _define_worker(module: Module) -> None:
     state = _word(b, b.add(b.mul(worker, WORKER_WORDS), WORKERS))
     with b.loop(0, 1 << 62, carried=[constant(0)]) as turn:
         _pause(b)
+        # On a crowded machine the caller may share our core, and be waiting for it.
+        with b.when(b.compare(b.op("urem", b.add(turn.carried[0], 1), _SPINS_BETWEEN_YIELDS), "eq", 0)):
+            b.call("sched_yield", "int32")
         idle = b.select(b.call("take_chunk", "bool", worker), 0, b.add(turn.carried[0], 1))
         tired = b.compare(idle, "sgt", _SPINS_BEFORE_SLEEP)
         with b.when(tired):
