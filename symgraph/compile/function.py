@@ -14,9 +14,10 @@ from symgraph.graph.composite import Composite, by_parts
 from symgraph.graph.origin import current_origin
 from symgraph.graph.serialize import VERSION, check_version
 from symgraph.graph.shared import SharedVariable, convert
-from symgraph.graph.traversal import leaves
-from symgraph.graph.variable import Array, Variable
+from symgraph.graph.traversal import leaves, toposort
+from symgraph.graph.variable import EMULATED, Array, Variable
 from symgraph.ops.base import as_variable, normal_axes
+from symgraph.ops.control import Scan
 
 if TYPE_CHECKING:
     from symgraph.compile.native import NativeProgram
@@ -51,6 +52,12 @@ def _decline(*arguments: Any) -> tuple[()]:
     return ()
 
 
+def _needs_emulation(nodes: Sequence[Variable]) -> bool:
+    return any(
+        x.dtype in EMULATED or (isinstance(x.op, Scan) and _needs_emulation(x.op.body.order)) for x in nodes
+    )
+
+
 class Function:
     """A compiled function. Build one with `symgraph.function`."""
 
@@ -66,6 +73,8 @@ class Function:
         packing: Packing | None = None,
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
+        if EMULATED and _needs_emulation(toposort(definition.results)):
+            mode = "numpy"
         self.name, self.mode, self._flushes = name, mode, config.flush_denormals
         self._definition, self._inputs, self._layout = definition, list(inputs), layout
         # The inputs' updates are computed as the last outputs.

@@ -17,9 +17,10 @@ from symgraph.graph.sizes import PLAIN, UNKNOWN, Dims, Operand, RuleError, Sizes
 
 Array = NDArray[Any]
 
-FLOATS = ("float32", "float64")
+FLOATS = ("float16", "float32", "float64")
 INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-DTYPES = ("bool", *INTEGERS, *FLOATS)
+DTYPES = ("bool", *INTEGERS, "float32", "float64")
+EMULATED: set[str] = set()  # dtypes with no native code that are let in: float16, for Theano's programs
 MAX_RANK = 32
 
 
@@ -31,7 +32,7 @@ def dtype_name(dtype: Any) -> str:
         if dtype in (None, "floatX"):
             return config.floatX
     name: str = np.dtype(dtype).name
-    if name not in DTYPES:
+    if name not in DTYPES and name not in EMULATED:
         raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
     return name
 

@@ -115,6 +115,7 @@ def normal_axes(axis: Any, x: Variable) -> tuple[int, ...]:
     """None, one axis or several, as a sorted tuple."""
     if axis is None:
         return tuple(range(x.ndim))
+    axis = axis.tolist() if isinstance(axis, np.ndarray) else axis
     axes = sorted(normal_axis(a, x) for a in (axis if isinstance(axis, list | tuple | range) else [axis]))
     if len(set(axes)) < len(axes):
         raise rejection(f"axis={axis} names an axis of {{0}} twice", x)

@@ -220,6 +220,8 @@ def _floats(
 
 def _fraction(bits: Variable, dtype: str) -> Variable:
     """The leading bits as a number strictly between 0 and 1, so that its log is finite."""
+    if dtype == "float16":
+        return convert(_fraction(bits, "float32"), dtype)
     digits, integer = (23, "int32") if dtype == "float32" else (52, "int64")
     return (convert(convert(bits >> 64 - digits, integer), dtype) + 0.5) * 2.0**-digits
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph.variable import FLOATS, Variable, rejection
+from symgraph.graph.variable import FLOATS, Constant, Variable, rejection
 from symgraph.ops import scalar
-from symgraph.ops.base import as_variable
+from symgraph.ops.base import as_size, as_variable
 from symgraph.ops.convolution import Windows
-from symgraph.ops.views import reshape, sizes_of
+from symgraph.ops.views import positions, reshape, sizes_of
 from symgraph.tensor import arranging, reductions
 from symgraph.tensor.creation import ones
 from symgraph.tensor.nnet.convolution import named, per_axis
-from symgraph.tensor.shaping import moveaxis
+from symgraph.tensor.shaping import as_sizes, moveaxis
 
 __all__ = ["pool_1d", "pool_2d", "pool_3d"]
 
@@ -31,16 +31,16 @@ def _pooling(rank: int) -> Any:
     ) -> Variable:
         """Reduce each window of size `ws`. Unless `ignore_border`, windows cut by the far edge count too."""
         x = as_variable(input)
-        widths = per_axis(ws, rank, "ws")
-        strides, padding = (
-            per_axis(ws if stride is None else stride, rank, "stride"),
-            per_axis(pad, rank, "pad", least=0),
-        )
+        widths, padding = _per_axis(ws, rank, "ws"), per_axis(pad, rank, "pad", least=0)
+        strides = widths if stride is None else _per_axis(stride, rank, "stride")
         if mode not in _MODES:
             raise ValueError(f"mode must be one of {_MODES}, not {mode!r}")
         if x.ndim < rank:
             raise rejection(f"{{0}} does not have {rank} axes to pool", x)
-        if any(p and (p >= w or not ignore_border) for p, w in zip(padding, widths, strict=True)):
+        if any(
+            p and (not ignore_border or (type(w) is int and p >= w))
+            for p, w in zip(padding, widths, strict=True)
+        ):
             raise ValueError("pad needs ignore_border=True, and must be smaller than ws")
         leading, lengths = sizes_of(x)[: x.ndim - rank], sizes_of(x)[x.ndim - rank :]
         borders = [
@@ -50,7 +50,9 @@ def _pooling(rank: int) -> Any:
 
         def reduced(images: Variable, reduction: Any, fill: Any) -> Variable:
             padded = arranging.pad(moveaxis(images, 1, -1), [(0, 0), *borders, (0, 0)], constant_values=fill)
-            return moveaxis(reduction(Windows(widths, strides)(padded), range(rank + 1, 2 * rank + 1)), -1, 1)
+            return moveaxis(
+                reduction(_windows(padded, widths, strides), range(rank + 1, 2 * rank + 1)), -1, 1
+            )
 
         images = x if len(leading) == 2 else reshape(x, [math.prod(leading), 1, *lengths])
         if mode == "max":
@@ -71,13 +73,35 @@ def _pooling(rank: int) -> Any:
     return named(pool, f"pool_{rank}d")
 
 
-def _overhang(length: Variable, width: int, stride: int) -> Variable:
+def _per_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
+    """Integers, or sizes such as `x.shape[2:]` that only the call knows."""
+    items = as_sizes(value, rank) if isinstance(value, Variable) and value.ndim else value
+    if isinstance(items, list | tuple) and any(isinstance(n, Variable) for n in items):
+        sizes = as_sizes(items)
+        if len(sizes) == rank and not all(isinstance(n, Constant) for n in sizes):
+            return tuple(sizes)
+        items = [n.operand.value for n in sizes]
+    return per_axis(items, rank, name)
+
+
+def _windows(x: Variable, widths: tuple[Any, ...], strides: tuple[Any, ...]) -> Variable:
+    if all(type(n) is int for n in (*widths, *strides)):
+        return Windows(widths, strides)(x)
+    rank, axes = len(widths), zip(sizes_of(x)[1:], widths, strides, strict=False)
+    places = [
+        positions(as_size((n - w) // s + 1), axis, 2 * rank) * s
+        + positions(as_size(w), rank + axis, 2 * rank)
+        for axis, (n, w, s) in enumerate(axes)
+    ]
+    return x[:, *places]
+
+
+def _overhang(length: Variable, width: Any, stride: Any) -> Variable:
     """How far past the end the last window reaches, when every element must be in or between windows."""
-    last = (
-        (length - 1) // stride
-        if stride >= width
-        else scalar.Maximum(length - width + stride - 1, 0) // stride
+    reach = (
+        min(stride - width, 0) if type(stride) is type(width) is int else scalar.Minimum(stride - width, 0)
     )
+    last = scalar.Maximum(length - 1 + reach, 0) // stride
     return scalar.Maximum(last * stride + width - length, 0)
 
 

@@ -1,0 +1,235 @@
+"""`theano.function`, `shared` and `clone`, with their inputs, outputs and modes."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import symgraph as sg
+from symgraph.compat.errors import UnsupportedAttribute, unsupported
+from symgraph.compat.flags import config
+from symgraph.compat.graphs import ancestors
+from symgraph.configuration import MODES
+from symgraph.graph.shared import SharedVariable
+from symgraph.graph.traversal import substitute, toposort
+from symgraph.graph.variable import Variable
+from symgraph.ops.base import as_variable, convert
+from symgraph.ops.control import IfElse
+
+_MODE_NAMES = ("Mode", "FAST_RUN", "FAST_COMPILE", "DebugMode", "DEBUG_MODE", "ProfileMode", "NanGuardMode")
+
+
+class Mode:
+    """It chose Theano's rewrites and its way of running them. symgraph has one of each."""
+
+    def __init__(self, linker: Any = None, optimizer: Any = "default", **checks: Any) -> None:
+        self.linker, self.optimizer = linker, optimizer
+
+    def including(self, *tags: str) -> "Mode":
+        return self
+
+    excluding = requiring = including
+
+
+class NanGuardMode(Mode):
+    """symgraph's guard, which looks for NaN in a call's results."""
+
+    def __init__(
+        self, nan_is_error: Any = None, inf_is_error: Any = None, *more: Any, **options: Any
+    ) -> None:
+        super().__init__()
+        self.nan_is_error = nan_is_error is not False
+        if inf_is_error or any(more[:1]) or options.get("big_is_error"):
+            warnings.warn("symgraph's NanGuardMode finds NaN only, not inf or large values", stacklevel=2)
+
+
+def get_mode(orig_string: Any = None) -> Mode:
+    mode = config.mode if orig_string is None else orig_string
+    if isinstance(mode, Mode):
+        return mode
+    if mode not in (*_MODE_NAMES, *MODES):
+        raise unsupported(f"mode={mode!r}")
+    return NanGuardMode() if mode == "NanGuardMode" else Mode()
+
+
+class In(sg.In):
+    def __init__(
+        self,
+        variable: Variable,
+        name: str | None = None,
+        value: Any = None,
+        update: Variable | None = None,
+        mutable: bool | None = None,
+        strict: bool = False,
+        allow_downcast: bool | None = None,
+        autoname: bool = True,
+        implicit: bool | None = None,
+        borrow: bool | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            variable, name, value, update, strict=strict, allow_downcast=allow_downcast, **options
+        )
+
+
+def Param(variable: Variable, default: Any = None, name: str | None = None, *more: Any, **options: Any) -> In:
+    return In(variable, name, default, None, *more, **options)
+
+
+@dataclass
+class Out:
+    variable: Variable
+    borrow: bool = False  # a permission that is never needed
+
+
+class OrderedUpdates(OrderedDict[Any, Any]):
+    def __add__(self, other: Any) -> "OrderedUpdates":
+        pairs = _pairs(other)
+        if clashes := [key for key, value in pairs if self.get(key, value) is not value]:
+            raise KeyError(f"{clashes[0]} has two updates")
+        return OrderedUpdates([*self.items(), *pairs])
+
+    def __radd__(self, other: Any) -> "OrderedUpdates":
+        return OrderedUpdates(other) + self
+
+
+class Function(sg.Function):
+    """With the methods of Theano's. It pickles as any other function does, and so loses them."""
+
+    _recipe: dict[str, Any]
+    trust_input = False
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Native code needs a shape for both branches of `ifelse`, and Theano needed only the one taken."""
+        try:
+            return super()._call_slowly(args, kwargs)
+        except ValueError:
+            has_branches = any(isinstance(x.op, IfElse) for x in toposort(self._definition.results))
+            if self.mode == "numpy" or self._updated or not has_branches:
+                raise
+        result = self._on_numpy(*args, **kwargs)  # the call that raised has changed nothing
+        warnings.warn("the branches of an ifelse differ in shape, so this call ran on NumPy", stacklevel=3)
+        return result
+
+    @cached_property
+    def _on_numpy(self) -> "Function":
+        recipe: dict[str, Any] = self._recipe | {"mode": "numpy"}
+        return function(**recipe)
+
+    def copy(
+        self, share_memory: bool = False, swap: Any = None, delete_updates: bool = False, name: Any = None
+    ) -> "Function":
+        recipe, swap = self._recipe, dict(swap or ())
+        updates = [] if delete_updates else [(swap.get(x, x), new) for x, new in recipe["updates"]]
+        changes = {"updates": updates, "givens": [*swap.items(), *recipe["givens"]], "name": name}
+        changes |= {"no_default_updates": True, "on_unused_input": "ignore"} if delete_updates else {}
+        return function(**recipe | changes)
+
+    def get_shared(self) -> list[SharedVariable]:
+        used = ancestors([*self._definition.results, *self._definition.updates][::-1])
+        return [x for x in used if isinstance(x, SharedVariable)]
+
+    def free(self) -> None:
+        sg.free_resources()
+
+    @property
+    def maker(self) -> Any:
+        raise unsupported("a function's maker, which held Theano's own graph,", UnsupportedAttribute)
+
+
+def _pairs(pairs: Any) -> list[tuple[Any, Any]]:
+    return [(key, value) for key, value in (pairs.items() if isinstance(pairs, Mapping) else pairs or ())]
+
+
+def _widened(pairs: Any) -> list[tuple[Any, Any]]:
+    """Where symgraph kept a narrow dtype (`x * 0.1`) and Theano did not, the value is cast without loss."""
+    result = []
+    for key, value in _pairs(pairs):
+        if isinstance(key, Variable):
+            value = as_variable(value)
+            value = convert(value, key.dtype) if np.can_cast(value.dtype, key.dtype) else value
+        result.append((key, value))
+    return result
+
+
+def _in_turn(givens: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """A replacement may use a variable that an earlier one replaces."""
+    done: list[tuple[Any, Any]] = []
+    for key, value in givens:
+        earlier = {old: new for old, new in done if isinstance(old, Variable) and isinstance(new, Variable)}
+        done.append((key, substitute([value], earlier)[0] if isinstance(value, Variable) else value))
+    return done
+
+
+def _input(item: Any) -> sg.In:
+    """A variable, an In, or the tuple `([name], variable or (variable, update), [default])`."""
+    if not isinstance(item, list | tuple):
+        return item if isinstance(item, sg.In) else sg.In(item)
+    name, first, *default = item if isinstance(item[0], str) else (None, *item)
+    option = sg.In(first[0], update=first[1]) if isinstance(first, list | tuple) else _input(first)
+    return replace(option, name=name or option.name, value=default[0] if default else option.value)
+
+
+def _output(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _output(item[key]) for key in item}
+    if isinstance(item, list | tuple):
+        return [_output(x) for x in item]
+    return item.variable if isinstance(item, Out) else item
+
+
+def _any_unused(inputs: Sequence[Any], results: Iterable[Any]) -> bool:
+    """Our graph can do without an input that Theano's used: a gradient's cost, or a shape that is known."""
+    reached = set(ancestors(x for x in results if isinstance(x, Variable)))
+    return any(isinstance(x, Variable) and x not in reached and "_sizes" not in vars(x) for x in inputs)
+
+
+def function(
+    inputs: Any,
+    outputs: Any = None,
+    mode: Any = None,
+    updates: Any = None,
+    givens: Any = None,
+    no_default_updates: Any = False,
+    accept_inplace: bool = False,
+    name: str | None = None,
+    rebuild_strict: bool = True,
+    allow_input_downcast: bool | None = None,
+    profile: Any = None,
+    on_unused_input: str | None = None,
+) -> Function:
+    """`symgraph.function`, with Theano's arguments."""
+    inputs = inputs if isinstance(inputs, Variable) else [_input(item) for item in inputs]
+    outputs, updates, givens = _output(outputs), _widened(updates), _in_turn(_widened(givens))
+    recipe = {
+        "inputs": inputs, "outputs": outputs, "mode": mode, "updates": updates, "givens": givens,
+        "no_default_updates": no_default_updates, "allow_input_downcast": allow_input_downcast,
+        "on_unused_input": on_unused_input or config.on_unused_input, "name": name,
+    }  # fmt: skip
+    results = list(outputs.values()) if isinstance(outputs, dict) else outputs
+    results = [*(results if isinstance(results, list) else [results]), *(new for _, new in updates + givens)]
+    changes: dict[str, Any] = {"mode": mode if mode in MODES else None, "profile": bool(profile)}
+    changes["nan_guard"] = getattr(get_mode(mode), "nan_is_error", None)
+    if isinstance(inputs, list) and not _any_unused([x.variable for x in inputs], results):
+        changes["on_unused_input"] = "ignore"
+    compiled: Any = sg.function(**recipe | changes)
+    compiled.__class__, compiled._recipe = Function, recipe
+    result: Function = compiled
+    return result
+
+
+def shared(value: Any, *arguments: Any, target: str = "cpu", **options: Any) -> SharedVariable:
+    """A Python float is float64 whatever floatX is."""
+    return sg.shared(np.asarray(value) if type(value) is float else value, *arguments, **options)
+
+
+def clone(
+    output: Any, replace: Any = None, strict: bool = True, share_inputs: bool = True, copy_inputs: Any = None
+) -> Any:
+    return sg.clone(
+        output, _widened(replace), share_inputs=share_inputs if copy_inputs is None else copy_inputs
+    )

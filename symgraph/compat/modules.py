@@ -1,0 +1,237 @@
+"""Theano's module paths, and what each holds."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph import sparse as core_sparse
+from symgraph.compat import (
+    classes,
+    compiling,
+    convolutions,
+    flags,
+    graphs,
+    linalg,
+    loops,
+    nnet,
+    operations,
+    printing,
+    sparse,
+    streams,
+    tensors,
+)
+from symgraph.graph.variable import DTYPES, FLOATS, INTEGERS, Constant
+
+Names = dict[str, Any]
+
+
+def _from(module: ModuleType, names: str | None = None) -> Names:
+    """These names of the module, or all its public ones. `old=new` renames."""
+    pairs = (word.partition("=") for word in (module.__all__ if names is None else names.split()))
+    return {old: getattr(module, new or old) for old, _, new in pairs}
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *_, **__: answer
+
+
+_dtypes = {
+    "all_dtypes": list(DTYPES),
+    "complex_dtypes": [],
+    "continuous_dtypes": list(FLOATS),
+    "discrete_dtypes": ["bool", *INTEGERS],
+    "float_dtypes": list(FLOATS),
+    "int_dtypes": list(INTEGERS[:4]),
+    "integer_dtypes": list(INTEGERS),
+    "uint_dtypes": list(INTEGERS[4:]),
+}
+_variables = {"Variable": sg.Variable, "Constant": Constant} | _from(operations, "Apply")
+_gof = (
+    _variables
+    | _from(operations, "Op OpRemove")
+    | _from(sg, "MissingInputError")
+    | _from(classes, "Container=Record")
+)
+_gradient = (
+    _from(sg.gradient)
+    | _from(sg.gradient, "consider_constant=zero_grad")
+    | _from(tensors, "grad Rop verify_grad")
+    | _from(operations, "DisconnectedType grad_undefined grad_not_implemented=grad_undefined")
+    | {"disconnected_type": operations.DisconnectedType()}
+)
+_modes = _from(compiling, "Mode DebugMode=Mode NanGuardMode get_mode get_default_mode=get_mode") | {
+    "FAST_RUN": compiling.Mode(),
+    "FAST_COMPILE": compiling.Mode(),
+}
+_compile = (
+    _modes
+    | _from(compiling, "function pfunc=function Function In Out Param SymbolicOutput=Out shared")
+    | _from(operations, "as_op FromFunctionOp OpFromGraph ViewOp")
+    | _from(sg, "SharedVariable UnusedInputError")
+    | _from(tensors, "Rebroadcast")
+    | _from(T, "shape specify_shape")
+    | {"view_op": operations.ViewOp()}
+)
+_scan = (
+    _from(loops, "scan map reduce foldl foldr")
+    | _from(sg, "until scan_checkpoints")
+    | _from(compiling, "clone")
+)
+_tensor = (
+    {
+        name: value
+        for name, value in _from(T).items()
+        if not (name[0].isupper() or isinstance(value, ModuleType))
+    }
+    | _from(T, "NotScalarConstantError as_tensor=as_tensor_variable imag=zeros_like")
+    | _from(T, "to_one_hot=one_hot fill_diagonal_offset=fill_diagonal")
+    | _from(
+        tensors,
+        """DimShuffle Rebroadcast Unique advanced_inc_subtensor1 advanced_set_subtensor1 advanced_subtensor1
+        alloc angle choose conj=real fill second=fill cpu_contiguous=transfer flatten inc_subtensor mean
+        ones_like prod real round_half_away_from_zero round_half_to_even set_subtensor shape_padleft
+        shape_padright stack transfer true_div zeros_like""",
+    )
+    | _from(classes, "TensorType TensorVariable TensorConstant")
+    | _from(compiling, "_shared=shared")
+    | _from(operations, "Op")
+    | {name: _gradient[name] for name in ("grad", "Lop", "Rop", "verify_grad", "consider_constant")}
+    | _variables
+    | _dtypes
+    | {"config": flags.config}
+)
+_convolutions = _from(T.nnet, "causal_conv1d separable_conv2d separable_conv3d") | _from(
+    convolutions,
+    """AbstractConv2d AbstractConv2d_gradInputs AbstractConv2d_gradWeights AbstractConv3d
+    AbstractConv3d_gradInputs AbstractConv3d_gradWeights conv2d_grad_wrt_inputs conv2d_grad_wrt_weights
+    conv3d conv3d_grad_wrt_inputs conv3d_grad_wrt_weights get_conv_output_shape get_conv_shape_1axis""",
+)
+_nnet = _from(
+    T.nnet,
+    """binary_crossentropy categorical_crossentropy confusion_matrix
+    crossentropy_categorical_1hot=categorical_crossentropy elu hard_sigmoid selu sigmoid softplus softsign
+    ultra_fast_sigmoid=sigmoid""",
+) | _from(
+    nnet,
+    """batch_normalization h_softmax sigmoid_binary_crossentropy crossentropy_softmax_1hot
+    crossentropy_softmax_1hot_with_bias logsoftmax relu softmax softmax_graph=softmax softmax_op=softmax
+    softmax_with_bias""",
+)
+_pool = _from(nnet, "DownsampleFactorMax max_pool_2d=pool_2d max_pool_2d_same_size pool_2d pool_3d")
+_nlinalg = (
+    _from(T.linalg, "det eigh matrix_inverse=inv matrix_power pinv qr svd trace")
+    | _from(T, "diag alloc_diag=diag extract_diag=diagonal")
+    | _from(linalg, "eig lstsq matrix_dot norm tensorinv tensorsolve")
+    | {
+        "MatrixInverse": _always(T.linalg.inv),
+        "MatrixPinv": _always(T.linalg.pinv),
+        "Det": _always(T.linalg.det),
+    }
+)
+_slinalg = _from(linalg, "Cholesky Solve eigvalsh kron") | {
+    "cholesky": linalg.Cholesky(),
+    "expm": T.linalg.expm,
+    "solve": linalg.Solve(),
+    "solve_symmetric": linalg.Solve(),
+    "solve_lower_triangular": linalg.Solve("lower_triangular"),
+    "solve_upper_triangular": linalg.Solve("upper_triangular"),
+}
+_ZERO_AT_ZERO = (
+    "arcsin arcsinh arctan arctanh ceil expm1 floor log1p neg sgn sin sinh sqr sqrt tan tanh trunc"
+)
+_STRUCTURED = "add exp log maximum minimum pow sigmoid"
+_sparse = (
+    _from(core_sparse)
+    | _from(core_sparse, "csc_matrix=csr_matrix csc_fmatrix=csr_fmatrix csc_dmatrix=csr_dmatrix")
+    | _from(
+        core_sparse, "as_sparse=as_sparse_variable constant=as_sparse_variable csc_from_dense=csr_from_dense"
+    )
+    | _from(sparse, "CSC add cast col_scale matrix mul row_scale sp_sum sub")
+    | {name: sparse.Structured(name) for name in _ZERO_AT_ZERO.split()}
+    | {f"structured_{name}": sparse.Structured(name) for name in _STRUCTURED.split()}
+)
+# A program that asks finds no GPU. One that assumes a GPU gets these few functions on the processor.
+_no_gpu = {
+    "cuda_available": False,
+    "cuda_enabled": False,
+    "pygpu": None,
+    "pygpu_activated": False,
+    "use": flags.use,
+}
+_transfers = _from(tensors, "gpu_contiguous=transfer gpu_from_host=transfer host_from_gpu=transfer")
+_dnn = _from(convolutions, "dnn_conv") | _from(nnet, "dnn_pool")
+_dnn |= dict.fromkeys(["dnn_available", "dnn_present"], _always(False))
+
+_BY_PATHS: dict[str, Names] = {
+    "compat compat.python2x": {"OrderedDict": OrderedDict, "izip": zip, "imap": map, "PY3": True},
+    """compile compile.builders compile.debugmode compile.function compile.function_module compile.io
+    compile.mode compile.nanguardmode compile.ops compile.pfunc compile.sharedvalue""": _compile,
+    "configdefaults configparser": _from(flags, "config change_flags"),
+    "gof gof.fg gof.link gof.op gof.opt": _gof,
+    "gof.graph": _variables | _from(graphs, "ancestors equal_computations inputs io_toposort is_same_graph"),
+    "gof.utils": _from(classes, "scratchpad=Record Scratchpad=Record ValidatingScratchpad=Record"),
+    "gpuarray sandbox.gpuarray sandbox.cuda": _no_gpu,
+    "gpuarray.basic_ops sandbox.cuda.basic_ops": _transfers,
+    "gpuarray.dnn sandbox.gpuarray.dnn sandbox.cuda.dnn": _dnn,
+    "gradient": _gradient,
+    "ifelse": _from(loops, "ifelse"),
+    "misc sandbox tensor.signal tests": {},
+    "misc.pkl_utils": _from(classes, "dump load"),
+    "printing": _from(printing, "Print debugprint pp=pprint pprint"),
+    "sandbox.cuda.type": {"CudaNdarrayType": classes.TensorType, "CudaNdarray_unpickler": np.asarray},
+    "sandbox.cuda.var": _from(classes, "CudaNdarraySharedVariable=GpuSharedVariable"),
+    "sandbox.linalg sandbox.linalg.ops": _nlinalg | _slinalg,
+    "sandbox.rng_mrg": _from(streams, "MRG_RandomStreams"),
+    "sandbox.softsign": _from(T.nnet, "softsign"),
+    "scalar scalar.basic": _from(tensors, "upcast"),
+    "scan_module scan_module.scan scan_module.scan_utils scan_module.scan_views": _scan
+    | _from(graphs, "equal_computations"),
+    "sparse sparse.basic": _sparse,
+    "tensor tensor.basic tensor.extra_ops tensor.sort tensor.subtensor tensor.type tensor.var": _tensor,
+    "tensor.elemwise": _from(tensors, "DimShuffle") | _from(classes, "TensorType"),
+    "tensor.fft": _from(T.fft, "rfft irfft"),
+    "tensor.nlinalg": _nlinalg,
+    "tensor.nnet": _nnet | _convolutions | _from(convolutions, "conv2d conv2d_transpose"),
+    "tensor.nnet.abstract_conv": _convolutions
+    | _from(convolutions, "conv2d=abstract_conv2d")
+    | _from(nnet, "bilinear_upsampling"),
+    "tensor.nnet.blocksparse sandbox.blocksparse": _from(nnet, "sparse_block_dot"),
+    "tensor.nnet.bn": _from(nnet, "batch_normalization batch_normalization_train batch_normalization_test"),
+    "tensor.nnet.conv": _from(convolutions, "conv2d=old_conv2d"),
+    "tensor.nnet.conv3d2d": _from(convolutions, "conv3d=conv3d_by_2d"),
+    "tensor.nnet.ctc": _from(T.nnet, "ctc") | {"ctc_available": _always(True)},
+    "tensor.nnet.neighbours sandbox.neighbours": _from(T.nnet, "images2neibs neibs2images"),
+    "tensor.nnet.nnet tensor.nnet.sigm": _nnet,
+    "tensor.opt": _from(tensors, "Assert make_vector")
+    | _from(operations, "register_canonicalize")
+    | {"assert_op": tensors.Assert()},
+    "tensor.shared_randomstreams": _from(streams, "RandomStreams"),
+    "tensor.sharedvar": _from(classes, "TensorSharedVariable ScalarSharedVariable")
+    | _from(sg, "SharedVariable"),
+    "tensor.signal.conv": _from(T.signal.conv),
+    "tensor.signal.downsample tensor.signal.pool": _pool,
+    "tensor.slinalg": _slinalg,
+    "tensor.xlogx": _from(tensors, "xlogx") | _from(T, "xlogy0=xlogy"),
+    "tests.unittest_tools": _from(tensors, "verify_grad"),
+    "updates": _from(compiling, "OrderedUpdates"),
+    "version": {"version": "1.0.5", "full_version": "1.0.5", "short_version": "1.0.5"},
+}
+MODULES: dict[str, Names] = {
+    f"theano.{path}": names for paths, names in _BY_PATHS.items() for path in paths.split()
+}
+MODULES["theano"] = (
+    _gof
+    | {name: value for name, value in _scan.items() if name != "until"}
+    | {name: _gradient[name] for name in ("grad", "Lop", "Rop", "subgraph_grad")}
+    | _from(compiling, "function shared In Out Param Mode OrderedUpdates")
+    | _from(operations, "as_op OpFromGraph")
+    | _from(flags, "config change_flags")
+    | _from(printing, "pp=pprint pprint")
+    | _from(T, "dot get_scalar_constant_value sparse_grad=as_tensor_variable")
+    | {"__version__": "1.0.5", "_asarray": np.asarray}
+)

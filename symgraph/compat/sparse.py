@@ -1,0 +1,55 @@
+"""`theano.sparse`, where it differs from `symgraph.sparse`. Every format is CSR here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import symgraph.tensor as T
+from symgraph import sparse
+from symgraph.sparse.variable import as_sparse
+
+
+def matrix(format: str, name: str | None = None, dtype: Any = None) -> sparse.SparseVariable:
+    return sparse.csr_matrix(name, dtype)
+
+
+def CSC(data: Any, indices: Any, indptr: Any, shape: Any) -> sparse.SparseVariable:
+    return sparse.CSR(data, indices, indptr, (shape[1], shape[0])).T
+
+
+def sp_sum(x: Any, axis: Any = None, sparse_grad: bool = False) -> Any:
+    return sparse.sp_sum(x, axis)
+
+
+def add(x: Any, y: Any) -> Any:
+    return as_sparse(x) + y if hasattr(x, "format") else as_sparse(y) + x
+
+
+def sub(x: Any, y: Any) -> Any:
+    return add(x, -y)
+
+
+def mul(x: Any, y: Any) -> Any:
+    return as_sparse(x) * y if hasattr(x, "format") else as_sparse(y) * x
+
+
+def cast(variable: Any, dtype: Any) -> sparse.SparseVariable:
+    return as_sparse(variable).astype(dtype)
+
+
+def col_scale(x: Any, s: Any) -> sparse.SparseVariable:
+    return as_sparse(x) * T.as_tensor_variable(s)
+
+
+def row_scale(x: Any, s: Any) -> sparse.SparseVariable:
+    return as_sparse(x) * T.as_tensor_variable(s)[:, None]
+
+
+@dataclass(frozen=True)
+class Structured:
+    """A function of `T`, applied to the stored entries."""
+
+    name: str
+
+    def __call__(self, x: Any, *more: Any) -> Any:
+        function = getattr(T.nnet if self.name == "sigmoid" else T, self.name)
+        return as_sparse(x).with_data(function(as_sparse(x).data, *more))

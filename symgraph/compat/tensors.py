@@ -1,0 +1,250 @@
+"""Old spellings and quirks of `theano.tensor`, `theano.scalar` and `theano.gradient`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph.compat.errors import unsupported
+from symgraph.compat.graphs import Reading, reading
+from symgraph.configuration import config
+from symgraph.graph.traversal import toposort
+from symgraph.graph.variable import FLOATS, Variable, constant
+from symgraph.ops.base import Cast, as_size, as_variable
+from symgraph.ops.views import Broadcast
+
+
+def upcast(dtype: Any, *dtypes: Any) -> str:
+    return np.result_type(dtype, *dtypes).name
+
+
+def giving_floatx(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """A quotient of integers was floatX."""
+
+    def quotient(a: Any, b: Any) -> Any:
+        result = divide(a, b)
+        if isinstance(result, Variable) and not result.type.weak and result.dtype != config.floatX:
+            return (
+                result
+                if any(as_variable(x).dtype in FLOATS for x in (a, b))
+                else T.cast(result, config.floatX)
+            )
+        return result
+
+    return quotient
+
+
+def true_div(a: Any, b: Any) -> Any:
+    return giving_floatx(T.true_div)(a, b)
+
+
+def flatten(x: Any, ndim: int | None = None, outdim: int | None = None) -> Variable:
+    if ndim is not None and outdim is not None:
+        raise ValueError("ndim and outdim are two names for one argument")
+    return T.flatten(x, next(n for n in (ndim, outdim, 1) if n is not None))
+
+
+def stack(*tensors: Any, **options: Any) -> Variable:
+    """Also `stack(a, b, c)`."""
+    return (
+        T.stack(*tensors, **options) if options or isinstance(tensors[0], list | tuple) else T.stack(tensors)
+    )
+
+
+def alloc(value: Any, *shape: Any) -> Variable:
+    """A small Python integer was int8, and so widened no float."""
+    return (
+        Broadcast()(constant(value), *map(as_size, shape)) if type(value) is int else T.alloc(value, *shape)
+    )
+
+
+def mean(
+    input: Any, axis: Any = None, dtype: Any = None, op: bool = False, *more: Any, **named: Any
+) -> Variable:
+    return T.mean(input, axis, "float64" if op else dtype, *more, **named)
+
+
+def prod(input: Any, *more: Any, no_zeros_in_input: bool = False, **named: Any) -> Variable:
+    return T.prod(input, *more[:4], **named)
+
+
+def zeros_like(model: Any, dtype: Any = None, opt: bool = False) -> Variable:
+    return T.zeros_like(model, dtype)
+
+
+def ones_like(model: Any, dtype: Any = None, opt: bool = False) -> Variable:
+    return T.ones_like(model, dtype)
+
+
+fill = Reading(T.fill, "a b")
+
+
+def shape_padleft(t: Any, n_ones: int = 1) -> Variable:
+    return T.shape_padleft(t, n_ones)
+
+
+def shape_padright(t: Any, n_ones: int = 1) -> Variable:
+    return T.shape_padright(t, n_ones)
+
+
+def inc_subtensor(
+    x: Variable,
+    y: Any,
+    inplace: bool = False,
+    set_instead_of_inc: bool = False,
+    tolerate_inplace_aliasing: bool = False,
+) -> Variable:
+    return T.inc_subtensor(x, y, set_instead_of_inc=set_instead_of_inc)
+
+
+def set_subtensor(
+    x: Variable, y: Any, inplace: bool = False, tolerate_inplace_aliasing: bool = False
+) -> Variable:
+    return T.set_subtensor(x, y)
+
+
+def advanced_subtensor1(x: Any, ilist: Any) -> Variable:
+    return as_variable(x)[ilist]
+
+
+def advanced_inc_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
+    return T.inc_subtensor(as_variable(x)[ilist], y)
+
+
+def advanced_set_subtensor1(x: Any, y: Any, ilist: Any) -> Variable:
+    return T.set_subtensor(as_variable(x)[ilist], y)
+
+
+def choose(a: Any, choices: Any, out: None = None, mode: str = "raise") -> Variable:
+    if out is not None:
+        raise unsupported("the argument out of choose")
+    return reading(T.choose(a, choices, mode=mode), a)
+
+
+def round_half_to_even(a: Any) -> Variable:
+    return T.round(a, "half_to_even")
+
+
+def round_half_away_from_zero(a: Any) -> Variable:
+    return T.round(a, "half_away_from_zero")
+
+
+def real(z: Any) -> Variable:
+    """There are no complex tensors, so this is also `conj`."""
+    return as_variable(z)
+
+
+def angle(z: Any) -> Variable:
+    return T.arctan2(0.0, z)
+
+
+def transfer(var: Any, target: Any = None) -> Variable:
+    return as_variable(var)
+
+
+def xlogx(x: Any) -> Variable:
+    return T.xlogy(x, x)
+
+
+def make_vector(*scalars: Any) -> Variable:
+    return T.stack(scalars)
+
+
+def Assert(msg: str = "Theano Assert failed!") -> Any:
+    return sg.Assert(msg)
+
+
+@dataclass(frozen=True)
+class DimShuffle:
+    input_broadcastable: Sequence[bool]
+    new_order: Sequence[int | str]
+    inplace: bool = True
+
+    def __call__(self, x: Any) -> Any:
+        return as_variable(x).dimshuffle(self.new_order)
+
+
+class Rebroadcast:
+    def __init__(self, *axis: tuple[int, bool]) -> None:
+        self.axis = dict(axis)
+
+    def __call__(self, x: Variable) -> Variable:
+        return T.patternbroadcast(x, [self.axis.get(axis, flag) for axis, flag in enumerate(x.broadcastable)])
+
+
+@dataclass(frozen=True)
+class Unique:
+    return_index: bool = False
+    return_inverse: bool = False
+    return_counts: bool = False
+
+    def __call__(self, x: Any) -> Any:
+        return T.unique(x, self.return_index, self.return_inverse, self.return_counts)
+
+
+def grad(
+    cost: Variable | None,
+    wrt: Any,
+    consider_constant: Any = None,
+    disconnected_inputs: str = "raise",
+    add_names: bool = True,
+    known_grads: Any = None,
+    return_disconnected: str = "zero",
+    null_gradients: str = "raise",
+) -> Any:
+    """An integer variable has the gradient of the floats that it is cast to."""
+    if null_gradients != "raise":
+        raise unsupported(f"null_gradients={null_gradients!r}")
+    is_single, start = not hasattr(wrt, "__len__"), constant(0).serial
+    targets, roots = (
+        [wrt] if is_single else list(wrt),
+        [x for x in (cost, *(known_grads or ())) if x is not None],
+    )
+    integers = [x for x in targets if isinstance(x, Variable) and x.dtype not in FLOATS]
+    floats = [x for x in targets if x not in integers]
+    options = {"known_grads": known_grads, "return_disconnected": return_disconnected}
+    found = dict(
+        zip(floats, T.grad(cost, floats, consider_constant, disconnected_inputs, **options), strict=True)
+    )
+    for x in integers:
+        casts = [
+            y for y in toposort(roots) if isinstance(y.op, Cast) and y.inputs[0] is x and y.dtype in FLOATS
+        ]
+        parts = T.grad(cost, casts, consider_constant, "ignore", known_grads=known_grads)
+        found[x] = T.cast(T.add(T.zeros_like(x, config.floatX), *parts), config.floatX)
+    for x, g in found.items():
+        if isinstance(g, Variable) and g.serial > start:
+            reading(g, *roots)
+            if add_names and cost is not None and cost.name and x.name:
+                g.name = f"(d{cost.name}/d{x.name})"
+    results = [found[x] for x in targets]
+    return results[0] if is_single else tuple(results) if isinstance(wrt, tuple) else results
+
+
+def Rop(
+    f: Any, wrt: Any, eval_points: Any, disconnected_outputs: str = "raise", return_disconnected: str = "zero"
+) -> Any:
+    if return_disconnected != "zero":
+        raise unsupported(f"return_disconnected={return_disconnected!r} in Rop")
+    return T.Rop(f, wrt, eval_points, disconnected_outputs)
+
+
+def verify_grad(
+    fun: Any,
+    pt: Any,
+    n_tests: int = 2,
+    rng: Any = None,
+    eps: float | None = None,
+    out_type: Any = None,
+    abs_tol: float | None = None,
+    rel_tol: float | None = None,
+    mode: Any = None,
+    cast_to_output_type: bool = False,
+) -> None:
+    sg.verify_grad(fun, pt, n_tests, rng, eps, abs_tol=abs_tol, rel_tol=rel_tol)
+
+
+verify_grad.E_grad = sg.GradientError  # type: ignore[attr-defined]
