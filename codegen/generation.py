@@ -10,6 +10,7 @@ from codegen.llvm.entry import emit_entry
 from codegen.llvm.product import packer_name, product_name
 from codegen.llvm.timing import describe, timed_parts
 from codegen.options import Options
+from codegen.schedule.memory import unshared
 from codegen.schedule.plan import Schedule, schedule
 from codegen.target import Target
 
@@ -55,6 +56,8 @@ def generate(
     supplied = [*signature.arguments, *signature.cells, *signature.constants]
     target = replace(target, parallel_work=options.parallel_work, has_blas=bool(options.blas))
     plan = schedule(program, supplied, target, options.flush_denormals)
+    if options.check_memory:
+        plan = replace(plan, loops=unshared(plan.loops))
     products = [x for x in loops.walk(plan.loops.body) if isinstance(x, loops.Product)]
     prepare([name for x in products for name in (product_name(x.tile), packer_name(x.tile, x.right))])
     module = Module(target)

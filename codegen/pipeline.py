@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -52,9 +53,10 @@ class Executable:
         self.kernels: int = kernels
         self.timed = self._generate().timed if options.profile else []
         self.times = np.zeros((len(self.timed), 2), np.int64)
-        library = linker.link(
-            code, ["entry"], {"kernel_times": self.times.ctypes.data, "blas_table": options.blas}
-        )
+        known = {"kernel_times": self.times.ctypes.data, "blas_table": options.blas}
+        if options.check_memory:
+            known |= import_module("codegen.runtime.guard_pages").addresses()
+        library = linker.link(code, ["entry"], known)
         TILE.verify(linker, code[1])
         dispatch = host_dispatcher([(fingerprint.functions[number], types) for number, types in calls])
         self.bound = [None, *cells, dispatch, library, self.times]

@@ -24,6 +24,7 @@ class Config:
     num_threads: int | None = None  # None: every core that the process may use
     parallel_work: int = 1 << 18  # elements times operations; smaller work stays on one thread
     nan_guard: bool = False
+    check_memory: bool = False
     cache_dir: str | os.PathLike[str] | None = None  # None: the platform's cache folder
     cache_bytes: int = 256 << 20  # 0 turns the cache off
     provider: str = "auto"  # of matrix products; or several, with commas, in order of preference
@@ -32,7 +33,7 @@ class Config:
 
     def __setattr__(self, name: str, value: Any) -> None:
         choices: dict[str, tuple[Any, ...]] = {"floatX": ("float32", "float64"), "mode": MODES}
-        choices |= dict.fromkeys(["flush_denormals", "nan_guard"], (True, False))
+        choices |= dict.fromkeys(["flush_denormals", "nan_guard", "check_memory"], (True, False))
         if name in choices and value not in choices[name]:
             raise ValueError(f"config.{name} must be one of {choices[name]}, not {value!r}")
         if name == "num_threads" and value is not None and value not in range(1, MAX_THREADS + 1):

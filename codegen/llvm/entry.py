@@ -3,6 +3,10 @@
 It returns the outputs; or `()` if this variant does not fit the call; or `(check, value)` if a check failed.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from codegen.ir.expr import ITEMSIZE
 from codegen.ir.loops import Loops
 from codegen.ir.sizes import MAX_ELEMENTS, Size, Symbol, round_up
 from codegen.ir.stages import Program, Signature
@@ -23,7 +27,7 @@ def emit_entry(
     module: Module, program: Program, signature: Signature, loops: Loops, options: Options
 ) -> None:
     supplied = [*signature.arguments, *signature.cells, *signature.constants]
-    layout = Frame(loops, [*supplied, *program.outputs])
+    layout = Frame(loops, [*supplied, *program.outputs], options.check_memory)
     emit_program(module, layout, loops, options.profile)
     b = module.function("entry", "ptr", bound="ptr", args="ptr", nargs="int64")
     b.is_cold = is_long(loops.work)
@@ -59,7 +63,8 @@ def emit_entry(
     arena = _take_arena(values, loops, bound, outputs) if loops.slots else None
 
     cells = [b.item(words, layout.records[stage] + frame.OBJECT, "ptr") for stage in signature.cells]
-    status = _run(values, loops.work, cells, scratch)
+    with _guard_pages(values, program, loops) if options.check_memory else nullcontext():
+        status = _run(values, loops.work, cells, scratch)
     if arena:
         b.call("PyList_SetItem", "int32", bound, 0, arena)
     with b.when(b.compare(status, "ne", 0), returns=True):
@@ -106,7 +111,7 @@ def _take_arena(values: ValueEmitter, loops: Loops, bound: Value, outputs: Value
     starts: dict[int, Value] = {}
     total = constant(values.frame.literal_bytes)
     for size, (word, _) in zip(loops.slots, values.frame.slots, strict=True):
-        if not isinstance(size, int):
+        if word != frame.ARENA:
             starts[word], total = total, b.add(total, values.size(round_up(size, 64)))
     arena = b.call("take_arena", "ptr", words, bound, total)
     with b.when(b.compare(arena, "eq", NULL), returns=True):
@@ -115,6 +120,25 @@ def _take_arena(values: ValueEmitter, loops: Loops, bound: Value, outputs: Value
     for word, start in starts.items():
         b.store(b.element(words, word), b.add(b.item(words, frame.ARENA), start))
     return arena
+
+
+@contextmanager
+def _guard_pages(values: ValueEmitter, program: Program, loops: Loops) -> Iterator[None]:
+    b, words = values.b, values.frame_pointer
+    uses = dict.fromkeys(loops.arena, frame.SCRATCH) | dict.fromkeys(loops.external.values(), frame.READ)
+    uses |= {loops.external[stage]: frame.WRITTEN for stage in program.outputs}
+    uses |= {loops.external[stage]: frame.READ | frame.WRITTEN for stage in program.updates}
+    rows = [(values.frame.buffers[x][0], x.size * ITEMSIZE[x.dtype], use) for x, use in uses.items()]
+    table = b.emit(f"alloca [{3 * len(rows)} x i64]", "ptr")
+    for position, word in enumerate(word for row in rows for word in row):
+        b.store(b.element(table, position), values.size(word))
+    b.call("enter_guard_pages", "void", words, table, len(rows))
+    yield
+    # Python must not run while an exception is pending, so set that aside.
+    error = [b.emit("alloca ptr", "ptr") for _ in range(3)]
+    b.call("PyErr_Fetch", "void", *error)
+    b.call("leave_guard_pages", "void", words)
+    b.call("PyErr_Restore", "void", *(b.load(part, "ptr") for part in error))
 
 
 def _run(values: ValueEmitter, work: Size, cells: list[Value], scratch: Value) -> Value:

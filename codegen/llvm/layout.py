@@ -9,7 +9,8 @@ from codegen.llvm.frame import ARENA, ARRAYS, DATA, DIMS, THREAD_COUNT
 
 
 class Frame:
-    def __init__(self, loops: Loops, arrays: Sequence[Stage]) -> None:
+    def __init__(self, loops: Loops, arrays: Sequence[Stage], is_movable: bool) -> None:
+        """With `is_movable`, every slot has a word, so that it can lie anywhere."""
         self.size = ARRAYS
         self.records: dict[Stage, int] = {}
         for stage in arrays:
@@ -20,7 +21,7 @@ class Frame:
         self.literal_bytes = 0
         slots: list[tuple[int, int]] = []
         for size in loops.slots:
-            if isinstance(size, int):
+            if isinstance(size, int) and not is_movable:
                 slots.append((ARENA, self.literal_bytes))
                 self.literal_bytes += -(-size // 64) * 64
             else:

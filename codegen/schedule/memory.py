@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from codegen.ir import loops
@@ -98,6 +98,12 @@ def plan_arena(
             if last_use[buffer] == position:
                 free[slots[slot_of[buffer]]].append(slot_of[buffer])
     return slot_of, slots
+
+
+def unshared(plan: loops.Loops) -> loops.Loops:
+    """The same plan with a slot of its exact size for each temporary."""
+    slots = [buffer.size * ITEMSIZE[buffer.dtype] for buffer in plan.arena]
+    return replace(plan, arena={buffer: slot for slot, buffer in enumerate(plan.arena)}, slots=slots)
 
 
 def _holds(slot: Size, size: Size) -> bool:

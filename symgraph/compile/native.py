@@ -34,7 +34,9 @@ class NativeProgram:
         self, definition: Definition, single_output: bool, varying: set[Axis], profile: bool
     ) -> None:
         blas = providers.choose().provider.table_address
-        self.options = Options(single_output, config.flush_denormals, config.parallel_work, profile, blas)
+        self.options = Options(
+            single_output, config.flush_denormals, config.parallel_work, profile, blas, config.check_memory
+        )
         self.varying = varying
         self.definition, self.measure = _with_measured_sizes(definition, varying, profile)
         self.optimized = self.definition.with_results(optimize(self.definition.results))
