@@ -1,0 +1,193 @@
+"""Make a t-SNE map of a table's rows, and save its coordinates and a picture."""
+
+import argparse
+import csv
+import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from symgraph import manifold
+from symgraph.manifold.extra import require
+
+if TYPE_CHECKING:
+    from symgraph.manifold.tables import Table
+
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="CSV, TSV, .npy or IDX, or any as .gz (default: digits)",
+    )
+
+    add = parser.add_argument_group("columns, each by name or by number from 1").add_argument
+    add("--labels", metavar="COLUMN", help="colour the map by this column, which is then no feature")
+    add("--labels-file", type=Path, metavar="PATH", help="take the labels from a .npy, IDX or text file")
+    add("--ignore", action="append", default=[], metavar="COLUMN", help="copy it, but not as a feature")
+    add("--keep", action="append", default=[], metavar="COLUMN", help="use it, though it looks like an id")
+
+    add = parser.add_argument_group("reading a table").add_argument
+    add("--sep", type=_separator, help="the separator: one character, tab or space")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
+    add("--skip-rows", type=_count, default=0, metavar="N", help="rows above the table")
+    add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
+    add("--drop-incomplete", action="store_true", help="leave out rows with a missing number")
+
+    add = parser.add_argument_group("the map").add_argument
+    add("--standardize", action="store_true", help="scale each column to variance 1")
+    add("--pca", type=_count, metavar="N", help="first reduce the columns to N principal components")
+    add("--perplexity", type=float, default=30.0, help="about how many neighbours a point has (default: 30)")
+    add("--metric", default="euclidean", help="euclidean (the default), cosine, precomputed, manhattan ...")
+    add("--method", default="auto", choices=["auto", "exact", "sparse", "fft"], help="(default: by size)")
+    add("--dimensions", type=_count, default=2, metavar="N", help="pictures show the first two (default: 2)")
+    add("--iterations", type=_count, default=1000, metavar="N", help="(default: 1000)")
+    add("--seed", type=_count, default=0, metavar="N", help="(default: 0)")
+
+    add = parser.add_argument_group("output").add_argument
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="PATH",
+        help="the CSV; pictures go beside it (default: NAME.tsne.csv)",
+    )
+    add("--html", action="store_true", help="also save a self-contained page with hover, zoom and a legend")
+    add("-q", "--quiet", action="store_true", help="show no progress bars")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    try:
+        require("sklearn", "psutil", "pandas", "matplotlib", *["plotly"] * arguments.html)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            _make_map(arguments)
+    except (ImportError, MemoryError, OSError, ValueError) as error:
+        sys.exit(f"symgraph tsne: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _make_map(arguments: argparse.Namespace) -> None:
+    from symgraph.manifold import files, pictures
+
+    outputs = _outputs(arguments)
+    table = _read(arguments)
+    for note in table.notes:
+        _say(note)
+    size, columns = table.features.shape
+    if size < 2 or columns < 1:
+        raise ValueError(f"a map needs 2 rows and 1 feature at least, but there are {size} and {columns}")
+
+    start = time.perf_counter()
+    model = manifold.TSNE(
+        arguments.dimensions,
+        perplexity=arguments.perplexity,
+        max_iter=arguments.iterations,
+        metric=arguments.metric,
+        init="random" if arguments.metric == "precomputed" else "pca",
+        method=arguments.method,
+        random_state=arguments.seed,
+        verbose=not arguments.quiet and sys.stderr.isatty(),
+    )
+    points = model.fit_transform(_prepared(table.features, arguments))
+    how = f"{model.method_}, {time.perf_counter() - start:.1f} s"
+    print(f"{size:,} rows, {columns:,} features: KL {model.kl_divergence_:.3f} ({how})")
+
+    title = f"t-SNE of {arguments.file.name if arguments.file else 'handwritten digits'} ({size:,} rows)"
+    files.write_coordinates(outputs[0], points, table)
+    for write, path in zip((pictures.write_png, pictures.write_html), outputs[1:], strict=False):
+        write(path, points, table, title)
+    print(f"saved {', '.join(map(str, outputs))}")
+
+
+def _outputs(arguments: argparse.Namespace) -> list[Path]:
+    """The CSV, the PNG and perhaps the page. They are checked before the work, not after it."""
+    name = Path(arguments.file.name.removesuffix(".gz")).stem if arguments.file else "digits"
+    table = arguments.output or Path()
+    if table.is_dir():
+        table /= f"{name}.tsne.csv"
+    stem = table.with_suffix("") if table.suffix.lower() in (".csv", ".png", ".html") else table
+    if not stem.parent.is_dir():
+        raise ValueError(f"there is no folder {stem.parent} to save in")
+    paths = [Path(f"{stem}{suffix}") for suffix in [".csv", ".png", *[".html"] * arguments.html]]
+    for source in filter(None, [arguments.file, arguments.labels_file]):
+        if any(path.exists() and path.samefile(source) for path in paths):
+            raise ValueError(f"the output would overwrite {source}: choose another with --output")
+    return paths
+
+
+def _read(arguments: argparse.Namespace) -> "Table":
+    from symgraph.manifold import files
+    from symgraph.manifold.layout import Hints
+    from symgraph.manifold.tables import Roles, unique
+
+    roles = Roles(arguments.labels, arguments.ignore, arguments.keep)
+    if arguments.labels_file and (arguments.labels or arguments.drop_incomplete):
+        raise ValueError("--labels-file goes with neither --labels nor --drop-incomplete")
+    if arguments.file is None:
+        if roles.labels or roles.ignore or roles.keep:
+            raise ValueError("--labels, --ignore and --keep name columns of a FILE, and none was given")
+        table = files.digits()
+    else:
+        hints = Hints(arguments.sep, arguments.decimal, arguments.header, arguments.skip_rows)
+        with _blaming(arguments.file):
+            table = files.read(arguments.file, hints, roles, arguments.encoding, arguments.drop_incomplete)
+    if arguments.labels_file:
+        with _blaming(arguments.labels_file):
+            labels = files.read_labels(arguments.labels_file, arguments.encoding)
+            if len(labels) != len(table.features):
+                raise ValueError(f"it has {len(labels):,} labels for {len(table.features):,} rows")
+        table.labels = unique([*table.descriptions, "label"])[-1]
+        table.descriptions[table.labels] = labels
+    return table
+
+
+def _prepared(features: Any, arguments: argparse.Namespace) -> Any:
+    from symgraph.manifold.arrays import rescaled
+    from symgraph.manifold.starts import principal_components
+
+    if arguments.metric == "precomputed" and (arguments.standardize or arguments.pca):
+        raise ValueError("--standardize and --pca need features, and not precomputed distances")
+    if arguments.standardize:
+        features = rescaled(features, axis=0)
+        features -= features.mean(axis=0, dtype="float64")
+        features /= np.where(np.ptp(features, axis=0) > 0, features.std(axis=0), 1)
+    if arguments.pca:
+        features = principal_components(features, arguments.pca, np.random.RandomState(arguments.seed))
+    return features
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _separator(text: str) -> str:
+    if len(separator := _SEPARATOR_NAMES.get(text.lower(), text)) != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one character, tab or space")
+    return separator
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)

@@ -1,0 +1,132 @@
+"""The files that `symgraph tsne` reads, and the table of coordinates that it writes."""
+
+import csv
+import gzip
+import io
+import re
+import zlib
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from symgraph.manifold.arrays import Array
+from symgraph.manifold.layout import Hints, InputError
+from symgraph.manifold.tables import Roles, Table, read_table, unique
+
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read(path: Path, hints: Hints, roles: Roles, encoding: str, drop_incomplete: bool) -> Table:
+    content = _contents(path)
+    if (array := _array(content)) is None:
+        return read_table(_text(content, encoding), hints, roles, drop_incomplete)
+    if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
+        raise InputError(f"it holds {array.dtype} of shape {array.shape}, and no rows of real numbers")
+    return _array_table(array.reshape(len(array), -1), roles, drop_incomplete)
+
+
+def read_labels(path: Path, encoding: str) -> list[str]:
+    """A vector, or a text file with a label on each line."""
+    content = _contents(path)
+    if (array := _array(content)) is None:
+        return [line.strip() for line in _text(content, encoding).rstrip().split("\n")]
+    if array.ndim == 0 or array.size != len(array):
+        raise InputError(f"labels must be a vector, but these have the shape {array.shape}")
+    return _as_text(array.ravel())
+
+
+def digits() -> Table:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    return Table(
+        images, {"digit": _as_text(labels)}, "digit", ["no file given: scikit-learn's handwritten digits"]
+    )
+
+
+def write_coordinates(path: Path, points: Array, table: Table) -> None:
+    axes = [f"tsne{axis}" for axis in range(points.shape[1])]
+    header = unique([*axes, *table.descriptions])
+    # With a byte-order mark, spreadsheets too take the file for UTF-8.
+    is_ascii = all(cell.isascii() for cells in (header, *table.descriptions.values()) for cell in cells)
+    with path.open("w", newline="", encoding="utf-8" if is_ascii else "utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_inert, header))
+        texts = (map(_inert, cells) for cells in table.descriptions.values())
+        writer.writerows(zip(*points.T.astype(str), *texts, strict=True))
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. After an apostrophe, it is text."""
+    is_formula = cell.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]\d*\.?\d*", cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"it cannot be decompressed: {error}") from None
+
+
+def _text(content: bytes, encoding: str) -> str:
+    if content.startswith(_SPREADSHEETS):
+        raise InputError("it is a workbook or an archive: save the table as CSV, or the array as .npy")
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"{error}. Name its encoding, such as --encoding cp1252 or --encoding utf-16"
+        ) from None
+
+
+def _array(content: bytes) -> Array | None:
+    """The array of a .npy or IDX file; None for any other."""
+    if content.startswith(np.lib.format.MAGIC_PREFIX):
+        try:
+            return np.asarray(np.load(io.BytesIO(content)))
+        except ValueError as error:
+            raise InputError(f"it is not a whole array of numbers or strings: {error}") from None
+    if len(content) < 4 or content[:2] != b"\0\0" or content[2] not in _IDX_TYPES:
+        return None
+    dtype, start = np.dtype(_IDX_TYPES[content[2]]), 4 + 4 * content[3]
+    shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
+    if len(content) != (expected := start + prod(shape) * dtype.itemsize):
+        raise InputError(f"an IDX file of shape {tuple(shape)} has {expected:,} bytes, not {len(content):,}")
+    return np.frombuffer(content, dtype, offset=start).reshape(shape)
+
+
+def _array_table(rows: Array, roles: Roles, drop_incomplete: bool) -> Table:
+    def position(given: str) -> int:
+        if re.fullmatch(r"-?[1-9]\d*", given) and abs(number := int(given)) <= rows.shape[1]:
+            return number - 1 if number > 0 else number + int(rows.shape[1])
+        raise InputError(
+            f"an array's columns go by number, 1 to {rows.shape[1]}, not {given!r}; --labels-file reads "
+            "labels from another file"
+        )
+
+    aside = list(dict.fromkeys(map(position, [*filter(None, [roles.labels]), *roles.ignore])))
+    features = np.delete(rows, aside, axis=1).astype(
+        "float32" if rows.itemsize <= 2 or rows.dtype == "f4" else "float64"
+    )
+    descriptions, notes = {f"column {k + 1}": rows[:, k] for k in aside}, []
+    labels = next(iter(descriptions)) if roles.labels else None
+    if not (is_complete := np.isfinite(features).all(axis=1)).all():
+        if not drop_incomplete:
+            raise InputError(
+                f"row {is_complete.argmin() + 1} (from 1) holds NaN or infinity: pass --drop-incomplete"
+            )
+        notes.append(f"dropped {np.sum(~is_complete)} of {len(rows)} rows as incomplete")
+        descriptions = {"row": np.arange(len(rows)) + 1, **descriptions}
+        features = features[is_complete]
+    return Table(
+        features, {name: _as_text(x[is_complete]) for name, x in descriptions.items()}, labels, notes
+    )
+
+
+def _as_text(values: Array) -> list[str]:
+    if values.dtype.kind == "S":
+        return [value.decode(errors="replace") for value in values]
+    return [str(value).removesuffix(".0" if values.dtype.kind == "f" else "") for value in values]

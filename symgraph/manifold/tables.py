@@ -1,0 +1,184 @@
+"""Reading a text table: which columns are features, and which only describe a row. Nothing is left unsaid."""
+
+import io
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from symgraph.manifold.arrays import Array
+from symgraph.manifold.layout import MISSING, Hints, InputError, Layout, find_layout
+
+_ID_NAME = re.compile(r"(?i:id|index|unnamed: 0|.*[ _.-]id)|.*[a-z]I[Dd]|")
+_LABEL_NAME = re.compile(r"(?i)label|class|target|category|cluster")
+_TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|mean|average):? *")
+_AMOUNT = re.compile(r"[(-]*[$€£¥]? ?-?[\d.,' \u00a0\u202f]*\d ?[%$€£¥]?\)?")
+
+
+@dataclass
+class Table:
+    features: Array
+    descriptions: dict[str, list[str]] = field(default_factory=dict)  # columns that are copied, as text
+    labels: str | None = None  # the one among them that colours the map
+    notes: list[str] = field(default_factory=list)  # each decision made, for the user to see
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Columns that the user has named, by name or by number from 1."""
+
+    labels: str | None = None
+    ignore: Sequence[str] = ()
+    keep: Sequence[str] = ()
+
+
+def read_table(text: str, hints: Hints, roles: Roles, drop_incomplete: bool = False) -> Table:
+    layout = find_layout(text, hints, [*filter(None, [roles.labels]), *roles.ignore, *roles.keep])
+    names = unique([name or f"column {k + 1}" for k, name in enumerate(layout.names)])
+    notes = [f"skipped a line above the table: {title!r}" for title in layout.titles]
+    if not layout.has_header:
+        notes.append(f"no header: row {layout.rows_above + 1} is data")
+    frame = _parse(text, layout, names)
+    frame = frame[frame.notna().any(axis=1)]
+    labels = None if roles.labels is None else _column(roles.labels, names)
+    ignored, kept = ([_column(x, names) for x in given] for given in (roles.ignore, roles.keep))
+
+    numbers: dict[str, Any] = {}
+    texts: list[str] = []
+    ids: list[str] = []
+    for name, given_name in zip(names, layout.names, strict=True):
+        if name == labels or name in ignored:
+            continue
+        if frame[name].isna().all():
+            notes.append(f"left out {name!r}, which is empty")
+        elif (values := _numbers(frame[name], layout.decimal, name in kept)) is None:
+            (ids if frame[name].is_unique else texts).append(name)
+        elif name not in kept and _is_id(values, given_name if layout.has_header else None, name == names[0]):
+            ids.append(name)
+            notes.append(f"{name!r} is an id, and no feature (--keep makes it one)")
+        else:
+            numbers[name] = values
+    if not numbers:
+        raise InputError(f"it has no column of numbers among {_listed(names)}; --sep names the separator")
+    if words := [name for name in names if name in texts + ids and frame[name].dtype.kind not in "iuf"]:
+        notes.append(f"text, and so no features: {_listed(words)}")
+    if labels is None and len(texts) == 1:
+        labels = texts[0]
+        notes.append(f"took {labels!r} as the labels")
+    elif labels is None and texts:
+        notes.append(f"to colour the map, name the labels, as in --labels {shlex.quote(texts[0])}")
+    elif labels is None and (likely := [name for name in numbers if _LABEL_NAME.fullmatch(name)]):
+        notes.append(f"{likely[0]!r} counts as a feature; if it holds the labels, pass --labels {likely[0]}")
+    if any(_TOTAL.fullmatch(str(cell)) for cell in frame.iloc[-1]):
+        notes.append(f"row {frame.index[-1]} looks like a total, and is mapped like any other: delete it if so")
+    notes.append(f"features: {_listed(list(numbers))}")
+
+    features = _complete(pd.DataFrame(numbers), drop_incomplete, notes)
+    copied = [name for name in names if name == labels or name in ignored + texts + ids]
+    # A second reading keeps these as they were written: 007, 1.50 and NA are names.
+    written = _parse(text, layout, names, usecols=copied, dtype=str).loc[features.index] if copied else {}
+    descriptions = {name: [x.strip() for x in written[name].fillna("")] for name in copied}
+    if len(features) < len(frame):
+        descriptions = {unique([*copied, "row"])[-1]: list(map(str, features.index)), **descriptions}
+    return Table(features.to_numpy("float64"), descriptions, labels, notes)
+
+
+def unique(names: list[str]) -> list[str]:
+    result: dict[str, None] = {}
+    for name in names:
+        candidates = (name if count == 1 else f"{name} ({count})" for count in range(1, len(names) + 1))
+        result[next(x for x in candidates if x not in result)] = None
+    return list(result)
+
+
+def _parse(text: str, layout: Layout, names: list[str], **options: Any) -> Any:
+    """The rows of data, indexed by their numbers in a spreadsheet."""
+    body = text.split("\n", layout.lines_above)[-1]
+    # With a full first row, pandas refuses each longer row, and never takes a column for the index.
+    filler = layout.separator.join(["0"] * len(names))
+    try:
+        frame = pd.read_csv(
+            io.BytesIO(f"{filler}\n{body}".encode()),
+            sep=r"\s+" if layout.separator == " " else layout.separator,
+            decimal=layout.decimal,
+            names=names,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+            keep_default_na=False,
+            na_values=[""],
+            low_memory=False,
+            **options,
+        ).iloc[1:]
+    except pd.errors.ParserError as error:
+        if found := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", str(error)):
+            width, line, cells = map(int, found.groups())
+            raise InputError(
+                f"row {line - 1 + layout.rows_above} has {cells} cells, but the table has {width} columns: "
+                "quote any cell that holds the separator, or pass --sep or --skip-rows"
+            ) from None
+        raise InputError(f"a quotation mark may not be closed ({str(error).strip()})") from None
+    return frame.set_axis(frame.index + layout.rows_above)
+
+
+def _column(given: str, names: list[str]) -> str:
+    for matches in ([x for x in names if x == given], [x for x in names if x.casefold() == given.casefold()]):
+        if len(matches) == 1:
+            return matches[0]
+    if re.fullmatch(r"-?[1-9]\d*", given) and abs(position := int(given)) <= len(names):
+        return names[position - (position > 0)]
+    raise InputError(f"it has no column {given!r}, only {_listed(names)} (or 1 to {len(names)}, by number)")
+
+
+def _numbers(column: Any, decimal: str, is_required: bool) -> Any:
+    """The column as floats, NaN where a cell is missing; None for a column of text."""
+    if column.dtype.kind in "iuf":
+        return column.astype("float64")
+    cells = column.dropna().astype(str).str.strip()
+    cells = cells[~cells.str.lower().isin(MISSING)]
+    group = "[' \u00a0\u202f" + ("," if decimal == "." else ".") + "]"
+    is_grouped = cells.str.fullmatch(rf"[-+\u2212]?[1-9]\d{{0,2}}({group}\d{{3}})+(\{decimal}\d+)?")
+    plain = cells.mask(is_grouped, cells.str.replace(group, "", regex=True))
+    plain = plain.str.translate({0x2212: "-", **({44: ".", 46: ","} if decimal == "," else {})})
+    values = pd.to_numeric(plain, errors="coerce")
+    looks_numeric = (values.notna() | cells.str.fullmatch(_AMOUNT)) & ~cells.str.fullmatch(
+        r"\d\d?\.\d\d?\.\d+"
+    )
+    if 2 * looks_numeric.sum() <= len(cells) and not is_required:
+        return None
+    if values.isna().any():
+        row = values.isna().idxmax()
+        raise InputError(
+            f"row {row}, column {column.name!r}: {cells[row]!r} is not a number with the decimal mark "
+            f"{decimal!r}. Correct it, or pass --decimal, or set the column aside with --ignore or --labels"
+        )
+    return values.astype("float64").reindex(column.index)
+
+
+def _is_id(values: Any, name: str | None, is_first: bool) -> bool:
+    if not (values.is_unique and (values % 1 == 0).all()):
+        return bool(name and _ID_NAME.fullmatch(name))
+    counts_rows = is_first and len(values) > 3 and (values.diff().iloc[1:] == 1).all()
+    return bool(counts_rows or (name is not None and _ID_NAME.fullmatch(name)))
+
+
+def _complete(features: Any, drop_incomplete: bool, notes: list[str]) -> Any:
+    is_bad = ~np.isfinite(features)
+    if not len(rows := features.index[is_bad.any(axis=1)]):
+        return features
+    if not drop_incomplete:
+        raise InputError(
+            f"row {rows[0]}, column {is_bad.loc[rows[0]].idxmax()!r} has no finite number ({len(rows)} of "
+            f"{len(features)} rows lack one). Fill it in, or pass --drop-incomplete for such rows, or "
+            "--ignore for the column"
+        )
+    notes.append(f"dropped {len(rows)} of {len(features)} rows as incomplete: {_listed(list(rows))}")
+    return features.drop(rows)
+
+
+def _listed(items: list[Any]) -> str:
+    shown = list(map(repr, items))
+    return ", ".join(shown if len(shown) <= 12 else [*shown[:9], f"... {shown[-1]} ({len(shown)} in all)"])

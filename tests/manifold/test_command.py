@@ -1,0 +1,127 @@
+import csv
+import gzip
+import json
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+import symgraph as sg
+from symgraph.cli import main
+from symgraph.manifold import TSNE, pictures
+from symgraph.manifold.tables import Table
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with sg.config.change_flags(mode="numpy"):
+        yield
+
+
+def tsne(*arguments):
+    main(["tsne", "--iterations", "5", "--perplexity", "5", *arguments])
+
+
+def saved(name):
+    header, *rows = csv.reader(Path(name).read_text("utf-8-sig").splitlines())
+    return dict(zip(header, map(list, zip(*rows, strict=True)), strict=True))
+
+
+def coordinates(name):
+    return np.array([saved(name)["tsne0"], saved(name)["tsne1"]], "float32").T
+
+
+def idx(array):
+    return (
+        bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.astype("u1").tobytes()
+    )
+
+
+def test_with_no_file_it_maps_the_digits(digits):
+    with sg.config.change_flags(mode="llvm"):
+        tsne()
+    assert saved("digits.tsne.csv")["digit"] == list(map(str, digits[1]))
+    assert len(np.unique(imread("digits.tsne.png").reshape(-1, 4)[::7], axis=0)) > 10
+
+
+def test_every_format_gives_the_estimators_map(digits):
+    X, labels = digits[0][:40], digits[1][:40]
+    np.save("a.npy", np.column_stack([X, labels]))
+    Path("b-idx3-ubyte.gz").write_bytes(gzip.compress(idx(X.reshape(-1, 8, 8))))
+    Path("labels-idx1-ubyte").write_bytes(idx(labels))
+    np.savetxt("c.tsv", np.column_stack([labels, X]), "%.1f", "\t", "\r\n", encoding="utf-8-sig")
+    tsne("a.npy", "--labels", "-1")
+    tsne("b-idx3-ubyte.gz", "--labels-file", "labels-idx1-ubyte", "-o", "b.tsne.csv")
+    tsne("c.tsv", "--labels", "1")
+    expected = TSNE(perplexity=5, max_iter=5, random_state=0).fit_transform(X)
+    for name in "abc":
+        np.testing.assert_array_equal(coordinates(f"{name}.tsne.csv"), expected)
+        assert list(map(float, [*saved(f"{name}.tsne.csv").values()][2])) == labels.tolist()
+
+
+def test_standardizing_removes_the_units(blobs):
+    np.save("a.npy", blobs[0])
+    np.save("b.npy", blobs[0] * 2.0 ** np.array([0, 900, -900, 7, 1]))
+    for name in "ab":
+        tsne(f"{name}.npy", "--standardize", "--pca", "3")
+    np.testing.assert_array_equal(coordinates("a.tsne.csv"), coordinates("b.tsne.csv"))
+
+
+def test_labels_stay_text_everywhere(blobs, monkeypatch):
+    names = ["=1+1", "</script><b>x</b>", r"$\frac$", "_hidden", "007", "-1", "größe & co", "%{x}"]
+    with open("odd.csv", "w", newline="", encoding="utf-8") as file:
+        rows = ([names[k % 8], *row] for k, row in enumerate(blobs[0]))
+        csv.writer(file).writerows([["@name", *"abcde"], *rows])
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda *args, **kw: (figures.append(args[0]), save(*args, **kw)))
+    tsne("odd.csv", "--html")
+
+    assert saved("odd.tsne.csv")["'@name"][:8] == ["'=1+1", *names[1:]]
+    assert [text.get_text() for text in figures[0].legends[0].get_texts()] == sorted(names)
+    page = Path("odd.tsne.html").read_text("utf-8")
+    traces, _ = json.JSONDecoder().raw_decode(page, page.index("[", page.rindex("Plotly.newPlot(")))
+    assert "&lt;/script&gt;&lt;b&gt;x&lt;/b&gt;" in [trace["name"] for trace in traces]
+    assert sum(len(trace["hovertext"]) for trace in traces) == 60
+    assert names[1] not in page and not re.search(r"<script[^>]* src=", page)
+
+
+def test_many_labels_share_a_grey_or_a_scale():
+    def series(labels):
+        return pictures.series_of(Table(np.zeros((len(labels), 1)), {"label": labels}, "label"))
+
+    assert [part.name for part in series(["10", "9", "-1"])] == ["-1", "9", "10"]
+    names = series([f"name {k}" for k in range(30)])
+    assert (len(names), names[0].name, sum(len(part.rows) for part in names)) == (21, "(10 more)", 30)
+    assert series([f"{k},5" for k in range(30)])[0].colour[3] == 3.5
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (b"a,b\n1,2\n3,x\n5,6\n", [], "in.csv: row 3, column 'b'"),
+        ("größe,b\n1,2\n3,4\n".encode("cp1252"), [], "--encoding cp1252"),
+        (b"PK\x03\x04...", [], "save the table as CSV"),
+        (idx(np.zeros((3, 2)))[:-1], [], r"shape \(3, 2\) has 18 bytes, not 17"),
+        (b"a,b\n1,2\n", [], "needs 2 rows"),
+        (b"a,b\n1,2\n3,4\n", ["-o", "in.csv"], "would overwrite in.csv"),
+        (b"a,b\n1,2\n3,4\n", ["-o", "absent/map.csv"], "no folder absent"),
+        (b"a,b\n1,2\n3,4\n", ["--labels-file", "in.csv"], "3 labels for 2 rows"),
+        (b"a,b\n1,2\n3,4\n", ["--labels-file", "absent"], "No such file"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_writes_nothing(content, arguments, message):
+    Path("in.csv").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        tsne("in.csv", *arguments)
+    assert [path.read_bytes() for path in Path().iterdir()] == [content]
+
+
+def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(SystemExit, match=r'(?s)needs pandas.*pip install "\.\[tsne\]"'):
+        tsne()
