@@ -18,6 +18,7 @@ from symgraph.manifold.extra import require
 
 GROUP = 16
 _TILE = 256  # groups screened by one call
+_UNSCREENED_WORK = 10**9  # up to this, measuring every pair takes less time than compiling the screen
 _FARTHEST = 1e12  # a query is brought this near, so that its squares fit in float32
 _FLOAT32_RESOLUTION = 2e-4  # a squared distance below this share of a squared norm has under three digits
 
@@ -72,6 +73,7 @@ class _Groups:
     def __init__(self, data: Array, frame: Frame, dtype: str, mode: str) -> None:
         size, features = data.shape
         self.count, self.mode = -(-size // GROUP), mode
+        self.is_small = size * size * (features + 2 * GROUP) <= _UNSCREENED_WORK
         padded = -(-self.count // _TILE) * _TILE
         self.points = np.zeros((padded, features, GROUP), dtype)
         self.half_norms = np.full((padded, GROUP), np.inf, dtype)  # inf marks the padding
@@ -82,7 +84,7 @@ class _Groups:
 
     def nearest(self, queries: Array, count: int) -> tuple[Array, Array]:
         screen, measure = _kernels(queries.shape[1], queries.dtype.name, self.mode)
-        if count >= self.count:
+        if count >= self.count or self.is_small:
             groups = np.tile(np.arange(self.count), (len(queries), 1))
         else:
             scores = np.empty((len(queries), len(self.points)), queries.dtype)

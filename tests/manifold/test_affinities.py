@@ -8,7 +8,7 @@ from sklearn.manifold import _t_sne as reference
 from sklearn.metrics import pairwise_distances
 from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 
-from symgraph.manifold import neighbors
+from symgraph.manifold import euclidean, neighbors
 from symgraph.manifold.affinities import conditional, dense_joint, neighbor_count, sparse_joint
 from symgraph.manifold.neighbors import Space
 
@@ -82,7 +82,9 @@ def test_other_metrics(rng, metric):
 @pytest.mark.parametrize(
     "kind", ["plain", "far from the origin", "an outlier", "tight clusters", "huge", "tiny"]
 )
-def test_the_exact_search_is_exact(rng, kind):
+@pytest.mark.parametrize("screens", [False, True])
+def test_the_exact_search_is_exact(rng, monkeypatch, kind, screens):
+    monkeypatch.setattr(euclidean, "_UNSCREENED_WORK", 0 if screens else np.inf)
     X = rng.normal(size=(700, 8))
     if kind == "far from the origin":
         X += 1e9
