@@ -7,6 +7,7 @@ from importlib import import_module
 COMMANDS = {
     "cache": "show or clear the cache of compiled code",
     "info": "show the processor, threads, providers and cache",
+    "tsne": "make a t-SNE map of a table",
     "run": "run a program that was written for Theano",
 }
 

@@ -102,7 +102,11 @@ def write_html(path: Path, points: Array, table: Table, title: str) -> None:
         xaxis={"visible": False},
         yaxis={"visible": False, "scaleanchor": "x" if points.shape[1] > 1 else None},
     )
-    plot = figure.to_html({"scrollZoom": True, "displaylogo": False, "showSendToCloud": False}, full_html=False, default_height="100vh")
+    plot = figure.to_html(
+        {"scrollZoom": True, "displaylogo": False, "showSendToCloud": False},
+        full_html=False,
+        default_height="100vh",
+    )
     head = f'<meta charset="utf-8"><title>{html.escape(title)}</title><link rel="icon" href="data:,">'
     path.write_text(
         f'<!doctype html>\n<html><head>{head}</head><body style="margin:0">{plot}</body></html>\n', "utf-8"

@@ -74,7 +74,9 @@ def read_table(text: str, hints: Hints, roles: Roles, drop_incomplete: bool = Fa
     elif labels is None and (likely := [name for name in numbers if _LABEL_NAME.fullmatch(name)]):
         notes.append(f"{likely[0]!r} counts as a feature; if it holds the labels, pass --labels {likely[0]}")
     if any(_TOTAL.fullmatch(str(cell)) for cell in frame.iloc[-1]):
-        notes.append(f"row {frame.index[-1]} looks like a total, and is mapped like any other: delete it if so")
+        notes.append(
+            f"row {frame.index[-1]} looks like a total, and is mapped like any other: delete it if so"
+        )
     notes.append(f"features: {_listed(list(numbers))}")
 
     features = _complete(pd.DataFrame(numbers), drop_incomplete, notes)
