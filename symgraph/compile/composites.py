@@ -25,7 +25,7 @@ class Packing:
             if option.update is not None:
                 raise TypeError(f"the sparse input {option.variable} cannot have an update; share it")
             pairs = zip(
-                option.variable.parts, option.variable.varying_axes(option.symbolic_axes), strict=True
+                option.variable.parts, option.variable.varying_axes(list(option.symbolic_axes)), strict=True
             )
             parts += [replace(option, variable=x, name=None, value=None, symbolic_axes=a) for x, a in pairs]
         return parts + [x for n, x in enumerate(self.inputs) if n not in self.composites]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import index
 from typing import TYPE_CHECKING, Any
 
 from symgraph.compile.composites import Packing
@@ -16,7 +17,7 @@ from symgraph.graph.serialize import VERSION, check_version
 from symgraph.graph.shared import SharedVariable, convert
 from symgraph.graph.traversal import leaves, toposort
 from symgraph.graph.variable import EMULATED, Array, Variable
-from symgraph.ops.base import as_variable, normal_axes
+from symgraph.ops.base import as_variable, normal_axes, normal_axis
 from symgraph.ops.control import Scan
 
 if TYPE_CHECKING:
@@ -28,7 +29,8 @@ class In:
     """An input with options.
 
     `value` is its default, or a shared variable that holds that, and `update` gives the default for the next
-    call. Axes in `symbolic_axes` are compiled for any length from the first call on.
+    call. Axes in `symbolic_axes` are compiled for any length from the first call on. They are taken to be
+    long, unless it is a dict that gives their usual lengths.
     """
 
     variable: Variable
@@ -38,7 +40,14 @@ class In:
     strict: bool = field(default=False, kw_only=True)
     allow_downcast: bool | None = field(default=None, kw_only=True)
     borrow: bool | None = field(default=None, kw_only=True)  # a permission that is never needed
-    symbolic_axes: Sequence[int] = field(default=(), kw_only=True)
+    symbolic_axes: Sequence[int] | Mapping[int, int | None] = field(default=(), kw_only=True)
+
+
+def _usual_lengths(option: In, x: Variable) -> dict[int, int | None]:
+    axes = option.symbolic_axes
+    if not isinstance(axes, Mapping):
+        return dict.fromkeys(normal_axes(axes, x))
+    return {normal_axis(axis, x): None if length is None else index(length) for axis, length in axes.items()}
 
 
 @dataclass(frozen=True)
@@ -93,7 +102,7 @@ class Function:
             from symgraph.compile import native  # keeps the code generator out of `import symgraph`
 
             pairs = zip(definition.inputs, inputs, strict=True)
-            varying = {(x, axis) for x, option in pairs for axis in normal_axes(option.symbolic_axes, x)}
+            varying = {(x, axis): n for x, option in pairs for axis, n in _usual_lengths(option, x).items()}
             self._program = native.NativeProgram(
                 definition, layout == "single" and not self._updated, varying, profile
             )

@@ -31,7 +31,7 @@ POOL.resize(config.num_threads)
 
 class NativeProgram:
     def __init__(
-        self, definition: Definition, single_output: bool, varying: set[Axis], profile: bool
+        self, definition: Definition, single_output: bool, varying: dict[Axis, int | None], profile: bool
     ) -> None:
         blas = providers.choose().provider.table_address
         self.options = Options(
@@ -86,7 +86,7 @@ class NativeProgram:
         for x, array in arrays.items():
             for axis, length in enumerate(array.shape):
                 if self.first_seen.setdefault((x, axis), length) != length:
-                    self.varying.add((x, axis))
+                    self.varying.setdefault((x, axis))
         variant = compile_variant(
             self.definition,
             self.optimized,
@@ -129,7 +129,7 @@ class NativeProgram:
 
 
 def _with_measured_sizes(
-    definition: Definition, varying: set[Axis], profile: bool
+    definition: Definition, varying: dict[Axis, int | None], profile: bool
 ) -> tuple[Definition, NativeProgram | None]:
     """A size that depends on data becomes an extra input, which a small program computes first."""
     order = toposort(definition.results)

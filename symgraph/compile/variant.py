@@ -1,6 +1,6 @@
 """One compilation: specialise the graph to a call's sizes, lower it, and hand it to codegen."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from codegen import pipeline
@@ -50,7 +50,7 @@ def compile_variant(
     original: Definition,
     rewritten: Definition,
     arrays: Mapping[Variable, Array],
-    varying: Set[Axis],
+    varying: Mapping[Axis, int | None],
     options: Options,
     is_general: bool,
 ) -> Variant:
@@ -83,6 +83,9 @@ def compile_variant(
                 tuple(map(sizes.canonical, shape)), value if value is UNKNOWN else sizes.canonical(value)
             )
         _mark_short_axes(leaves, sizes)
+        for (x, axis), usual in varying.items():
+            if usual and isinstance(length := leaves[x].shape[axis], Symbol):
+                length.typical = usual
         operands = infer(orders[1], leaves, sizes)
         supplied = {x: Stage(x.name or f"input_{n}", x.dtype, leaves[x].shape) for n, x in enumerate(leaves)}
         lowering = Lowering(operands, sizes, dict(supplied), [])
