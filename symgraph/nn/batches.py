@@ -71,6 +71,7 @@ class Signature(NamedTuple):
     is_sparse: bool
     float_dtype: str
     mask_axes: int | None
+    usual_rows: int = 256  # what the code is planned for
 
     @staticmethod
     def of(batch: Batch, net: Any) -> "Signature":
@@ -102,15 +103,16 @@ class Signature(NamedTuple):
             return [sg.In(matrix, symbolic_axes=[0]), *map(free, filter(None, [mask]))], matrix, mask
         x = T.tensor(self.dtype, shape=self.shape, name="X")
         if mask is None:
-            return [free(x)], x, None
+            return [free(x, self.usual_rows)], x, None
         # Whatever padding holds, even NaN, then reaches no gradient.
         cleared = T.switch(T.shape_padright(mask, x.ndim - mask.ndim) > 0, x, 0)
-        return [free(x), free(mask)], T.specify_shape(cleared, self.shape), mask
+        return [free(x, self.usual_rows), free(mask)], T.specify_shape(cleared, self.shape), mask
 
     def arguments(self, batch: Batch) -> list[Any]:
         x = batch.x.astype(self.dtype, copy=False)
         return [x] if batch.mask is None else [x, batch.mask.astype(self.float_dtype, copy=False)]
 
 
-def free(variable: Variable) -> sg.In:
-    return sg.In(variable, symbolic_axes=[n for n, size in enumerate(variable.type.shape) if size is None])
+def free(variable: Variable, usual_rows: int | None = None) -> sg.In:
+    axes = [n for n, size in enumerate(variable.type.shape) if size is None]
+    return sg.In(variable, symbolic_axes={n: None if n else usual_rows for n in axes})

@@ -15,12 +15,14 @@ from symgraph.nn.objective import Kind, Objective
 from symgraph.nn.optimizers import Optimizer
 from symgraph.nn.progress import Scores
 
+_FEWEST_PLANNED_ROWS = 32
+
 
 class Engine:
     def __init__(self, objective: Objective, optimizer: Optimizer, mode: str | None, ranks: Ranks) -> None:
         self.objective, self.net, self.optimizer = objective, objective.net, optimizer
         self.mode, self.ranks = mode, ranks
-        self.steps: dict[Kind, sg.Function] = {}
+        self.steps: dict[tuple[Kind, int], sg.Function] = {}
         self.evaluators: dict[Kind, sg.Function] = {}
         self.last_batch: Batch | None = None
         self.last_updates: dict[SharedVariable, Any] = {}
@@ -36,18 +38,20 @@ class Engine:
         if self._frozen != (frozen := self.net._frozen_names()):
             self._frozen, self._weights, self.steps = frozen, self.net.parameters, {}
 
-    def train(self, item: Item, vote: bool, is_watched: bool) -> list[float]:
+    def train(self, item: Item, usual_rows: int, vote: bool, is_watched: bool) -> list[float]:
         """One step. Its updates cost a copy of the weights, so they are kept only if someone may look."""
         kind, comm = item.kind, self.ranks.comm
-        if kind not in self.steps:
-            self.steps[kind] = self.objective.step(kind, self.optimizer, self.mode, comm)
+        planned = max(1 << (-(-usual_rows // self.ranks.size) - 1).bit_length(), _FEWEST_PLANNED_ROWS)
+        if (step := self.steps.get((kind, planned))) is None:
+            sized = kind._replace(signature=kind.signature._replace(usual_rows=planned))
+            step = self.steps[kind, planned] = self.objective.step(sized, self.optimizer, self.mode, comm)
         arguments = kind.arguments(item.shard)
         if comm is not None:
             arguments += [np.array(item.first_row, "int64"), np.array(vote, kind.signature.float_dtype)]
         if self._carried:
             self._size_state(item.shard.rows)
         before = {weight: weight.get_value() for weight in self._weights} if is_watched else {}
-        report: list[float] = self.steps[kind](*arguments).tolist()
+        report: list[float] = step(*arguments).tolist()
         self.last_batch = item.shard
         self.last_updates = {weight: weight.get_value() - value for weight, value in before.items()}
         return report

@@ -104,8 +104,9 @@ class Loop:
     def _step(self, item: Item, is_watched: bool) -> None:
         # A rank that was interrupted says so in the step's exchange, so that all stop after the same one.
         vote = self.interrupt.is_set()
+        usual = self.progress.usual_rows = self.progress.usual_rows or item.rows
         try:
-            loss, accuracy, count, rate, *votes = self.engine.train(item, vote, is_watched or vote)
+            loss, accuracy, count, rate, *votes = self.engine.train(item, usual, vote, is_watched or vote)
         except AssertionError as error:
             if not str(error).startswith(NOT_FINITE):
                 raise

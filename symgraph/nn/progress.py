@@ -32,6 +32,7 @@ class Progress:
     position: int = 0  # in the present one
     order: Any = None  # of its rows, if they are shuffled
     rows: int | None = None  # in the training arrays
+    usual_rows: int = 0  # in a batch. The step is planned for it, so its rounding depends on it.
     loss_sum: float = 0.0
     accuracy_sum: float = 0.0
     count: float = 0.0

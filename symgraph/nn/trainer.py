@@ -157,6 +157,8 @@ class Trainer:
                 checkpoints.restore(saved, self.net, self.optimizer, ranks)
             engine.synchronise()
             self._progress, progress.rows = progress, data.rows
+            if isinstance(data, Arrays):
+                progress.usual_rows = min(data.batch_size, data.data.rows)
             if self._folder and ranks.is_first:
                 self._folder.open(progress.log)
             self._loop = loop = Loop(
@@ -203,7 +205,7 @@ class Trainer:
 
     def _continued(self) -> Progress:
         """A later `fit` goes on counting, but its data may be other data, with a best loss of its own."""
-        progress = replace(self._progress, best_loss=math.inf, best_epoch=self.epoch, best={})
+        progress = replace(self._progress, best_loss=math.inf, best_epoch=self.epoch, best={}, usual_rows=0)
         progress.start_epoch()
         return progress
 
