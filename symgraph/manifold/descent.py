@@ -42,7 +42,7 @@ class Descent:
         self._find_box()
 
         pull = attraction(points, joint, dimensions)
-        normaliser = self._grid.normaliser(points) if self._grid else exact_normaliser(points, dimensions)
+        normaliser = self._grid.normaliser(points) if self._grid else exact_normaliser(points, *start.shape)
         self.gradient = T.grad(self.exaggeration * pull + T.log(normaliser), points)
 
         keeps_direction = self.gradient * self.velocity < 0

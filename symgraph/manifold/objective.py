@@ -12,6 +12,8 @@ from symgraph.gradient import disconnected_grad, grad_scale
 from symgraph.manifold.arrays import Array, row_blocks
 
 _SEGMENT = 32  # neighbours: whole vectors, yet little padding for a row of about 130
+# Subtracting each point's pair with itself is faster than masking it, but a small map's Z can be far below n.
+_MOST_TO_MASK = 1000
 
 
 def squared_distances(points: sg.Variable, others: sg.Variable) -> sg.Variable:
@@ -55,10 +57,16 @@ def attraction(points: sg.Variable, joint: Any, dimensions: int) -> sg.Variable:
     )
 
 
-def exact_normaliser(points: sg.Variable, dimensions: int) -> sg.Variable:
-    """Z, the kernel's sum over all pairs. The compiler stores nothing for a pair."""
-    apart = T.switch(T.eye(points.shape[0], dtype="bool"), np.float32(1e30), 0)  # no point counts itself
-    return over_pairs(lambda a, b: T.sum(kernel(squared_distances(a, b) + apart, dimensions)), points)
+def exact_normaliser(points: sg.Variable, size: int, dimensions: int) -> sg.Variable:
+    """Z, the kernel's sum over all pairs of different points. The compiler stores nothing for a pair."""
+
+    def total(a: sg.Variable, b: sg.Variable) -> sg.Variable:
+        squares = squared_distances(a, b)
+        if size > _MOST_TO_MASK:
+            return T.maximum(T.sum(kernel(squares, dimensions)) - size, 1e-6 * size)
+        return T.sum(kernel(squares + T.switch(T.eye(size, dtype="bool"), np.float32(1e30), 0), dimensions))
+
+    return over_pairs(total, points)
 
 
 def entropy(joint: Any) -> float:

@@ -29,10 +29,10 @@ def error(ours, right):
     return np.linalg.norm(ours - right) / np.linalg.norm(right)
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("form", "size"), [(np.asarray, 150), (sparse.csr_array, 1100)])
 @pytest.mark.parametrize("dimensions", [1, 2])
-def test_the_exact_gradient_is_scikit_learns(rng, mode, form, dimensions):
-    P, Y = random_joint(rng, 150), rng.normal(0, 3, (150, dimensions)).astype("float32")
+def test_the_exact_gradient_is_scikit_learns(rng, mode, form, size, dimensions):
+    P, Y = random_joint(rng, size), rng.normal(0, 3, (size, dimensions)).astype("float32")
     descent = Descent(form(P.astype("float32")), Y, False, mode)
     loss, gradient = their_loss(Y.astype("float64"), P)
     assert descent.divergence() == pytest.approx(loss, rel=1e-5)
@@ -53,7 +53,7 @@ def test_in_more_dimensions_it_is_the_gradient_of_scikit_learns_loss(rng, dimens
 def test_the_grid_follows_the_exact_repulsion_as_a_map_grows(rng, dimensions):
     shape = rng.random((20, dimensions))[np.arange(3000) % 20] + rng.normal(0, 0.04, (3000, dimensions))
     points, mesh = T.fmatrix(shape=shape.shape), grid.Grid(dimensions)
-    exact, rough = objective.exact_normaliser(points, dimensions), mesh.normaliser(points)
+    exact, rough = objective.exact_normaliser(points, *shape.shape), mesh.normaliser(points)
     outputs = [exact, T.grad(exact, points), rough, T.grad(rough, points)]
     f = sg.function([points, *mesh.inputs], outputs)
     for width, tolerance in [(1e-5, 1e-3), (1e-2, 1e-3), (1, 1e-3), (10, 0.01), (80, 0.04), (1e-3, 1e-3)]:
