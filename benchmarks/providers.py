@@ -2,7 +2,8 @@
 
 Usage: python -m benchmarks.providers [avx2 | sse]
 
-An argument holds all three providers to that instruction set, as on an older processor.
+An argument holds the providers to that instruction set, as on an older processor. MKL obeys it only on
+Intel's processors.
 """
 
 import os

@@ -3,7 +3,6 @@
 import os
 from typing import NamedTuple
 
-from codegen import target
 from codegen.runtime.providers.base import Provider
 from codegen.runtime.providers.tile import TILE
 from symgraph.configuration import PROVIDERS, config, listed
@@ -35,9 +34,8 @@ def get(name: str) -> Provider:
 
 
 def _automatic() -> list[str]:
-    """The tile wins with AVX2 or better. Without it, x86 has no masked loads, and a BLAS wins."""
-    host = target.host()
-    return ["mkl", "openblas", "tile"] if host.is_x86 and not host.has("avx2") else ["tile"]
+    """The tile measures fastest or level, and loads nothing. Whoever has set MKL up means to use it."""
+    return ["tile"] if config.mkl_dir is config.mkl_reproducibility is None else ["mkl", "tile"]
 
 
 def choose() -> Choice:
@@ -45,7 +43,7 @@ def choose() -> Choice:
     passed_over: dict[str, str] = {}
     for entry in listed(config.provider):
         for provider in map(get, _automatic() if entry == "auto" else [entry]):
-            # The tile is the last resort, and is tested as it is linked.
+            # The tile is tested as it is linked, so that a program with no product pays nothing.
             if provider is TILE or provider.reason is None:
                 return Choice(provider, passed_over)
             passed_over[provider.name] = provider.reason

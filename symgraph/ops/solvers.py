@@ -172,5 +172,5 @@ class Cholesky(MatrixOp):
 
     def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
         factor, divide = self(*inputs), SolveTriangular(lower=True, transposed=True)
-        inner = triangle(mT(factor) @ triangle(gs[0], True), True, 0.5)
+        inner = triangle(mT(factor) @ gs[0], True, 0.5)
         return [folded(divide(factor, mT(divide(factor, inner))), True)]

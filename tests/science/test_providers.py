@@ -13,7 +13,6 @@ import threadpoolctl
 
 import symgraph as sg
 import symgraph.tensor as T
-from codegen import target
 from codegen.llvm import gemm
 from codegen.runtime.providers import base, blas, tile
 from symgraph import cli, providers
@@ -148,15 +147,20 @@ def test_half_an_mkl_is_refused_before_it_can_end_the_process(tmp_path):
         assert "lacks the mkl_core library" in providers.get("mkl").reason
 
 
-def test_the_automatic_choice_is_a_rule_that_keeps_its_reasons(fresh, monkeypatch, tmp_path):
-    monkeypatch.setattr(blas.OpenBLAS, "oldest", (99,))
-    with sg.config.change_flags(provider="auto", mkl_dir=tmp_path):
-        monkeypatch.setattr(target, "host", lambda: target.Target("x86_64-linux", "haswell", "+avx2"))
+def test_the_automatic_choice_falls_back_and_keeps_the_reason(tmp_path):
+    with sg.config.change_flags(provider="auto"):
         assert providers.choose() == (providers.get("tile"), {})
-        monkeypatch.setattr(target, "host", lambda: target.Target("x86_64-linux", "nehalem", "+sse4.2"))
-        chosen, passed_over = providers.choose()
-    assert (chosen.name, list(passed_over)) == ("tile", ["mkl", "openblas"])
-    assert "is too old; 99 or later is needed" in passed_over["openblas"]
+        sg.config.mkl_dir = tmp_path
+        assert providers.choose() == (providers.get("tile"), {"mkl": providers.get("mkl").reason})
+        assert run(lambda x: x @ x, np.ones((64, 64)))[0, 0] == 64
+
+
+@pytest.mark.parametrize("kind", [blas.OpenBLAS, pytest.param(blas.MKL, marks=needs_x86)])
+def test_one_that_is_too_old_raises(kind, fresh, monkeypatch):
+    monkeypatch.setattr(kind, "oldest", (9999,))
+    too_old = pytest.raises(providers.ProviderError, match=r"version [\d.]+ is too old; 9999 or later")
+    with sg.config.change_flags(provider=kind.name), too_old:
+        sg.function([], T.ones(()))
 
 
 def test_wrong_results_fail_the_self_test(fresh, monkeypatch):
