@@ -13,7 +13,6 @@ _protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _calls: dict[int, tuple[list[mmap.mmap], list[tuple[int, int, int]]]] = {}
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int64)
 def _enter(frame: int, table: "ctypes._Pointer[ctypes.c_int64]", rows: int) -> None:
     """A row of the table has the frame's word that points to an array, the array's bytes and its use."""
     mappings, copies = _calls[frame] = [], []
@@ -32,13 +31,18 @@ def _enter(frame: int, table: "ctypes._Pointer[ctypes.c_int64]", rows: int) -> N
         pointer.value = start
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _leave(frame: int) -> None:
     _mappings, copies = _calls.pop(frame)
     for copy in copies:
         ctypes.memmove(*copy)
 
 
+_TABLE = ctypes.POINTER(ctypes.c_int64)
+_CALLBACKS = {
+    "enter_guard_pages": ctypes.CFUNCTYPE(None, ctypes.c_void_p, _TABLE, ctypes.c_int64)(_enter),
+    "leave_guard_pages": ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_leave),
+}
+
+
 def addresses() -> dict[str, int]:
-    functions = {"enter_guard_pages": _enter, "leave_guard_pages": _leave}
-    return {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in functions.items()}
+    return {name: ctypes.cast(f, ctypes.c_void_p).value or 0 for name, f in _CALLBACKS.items()}
