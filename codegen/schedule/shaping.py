@@ -192,12 +192,20 @@ def _with_streams(tasks: list[Task], placement: Placement) -> list[Task]:
         for version in versions:
             streamed = [load for load in version.loads if load.source in placement.streamable]
             if streamed and not version.is_streamed and version.base is None and version.loops:
-                version.row = next((at for at in streamed[0].at if at in _divisible(version)), version.row)
+                version.row = _row_for_stream(version, streamed[0])
             for source in dict.fromkeys(load.source for load in streamed):
                 readers[source].append(version)
             result.append(version)
     # The tasks were changed after their loads were first listed, so start their caches afresh.
     return [replace(task) for task in reversed(result)]
+
+
+def _row_for_stream(reader: Task, load: Expr) -> Index | None:
+    rows = [at for at in _divisible(reader) if at in load.at]
+    # Dividing a product's depth gives each chunk a whole result, which must be smaller than what is spared.
+    if reader.is_product and SMALL * elements(reader.stage.shape) > elements(load.source.shape):
+        rows = [at for at in rows if at is not reader.product.depth]
+    return min(rows, key=load.at.index, default=reader.row)
 
 
 def _axis_of(load: Expr, row: Index | None) -> int | None:

@@ -178,3 +178,10 @@ def every_op():
 def test_format_1_opens(rng):
     stored, a = (Path(__file__).parents[1] / "fixtures/linalg_v1.pickle").read_bytes(), matrix(rng, 3, 3)
     assert_same(pickle.loads(stored)(a), every_op()(a))
+
+
+def test_a_square_product_of_a_streamed_operand_keeps_no_result_for_each_chunk(rng):
+    a, v = rng.random((600, 600)), rng.random(600)
+    f = compiled(lambda a, v: a.T @ T.tril(T.outer(v, v)), a, v)
+    assert_same(f(a, v), a.T @ np.tril(np.outer(v, v)))
+    assert f.stats.scratch_bytes < 1.5 * a.nbytes
