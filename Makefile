@@ -19,6 +19,7 @@ bench: .venv/tsne.installed .venv-peers/installed
 	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(ARGS)
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.elementwise
+	$(BIN)/python -m benchmarks.providers
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

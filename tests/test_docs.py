@@ -20,5 +20,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_docs_name_every_public_name():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
-    public = {name for module in (sg, sg.gradient, T, T.nnet, T.signal.pool) for name in module.__all__}
+    modules = sg, sg.gradient, sg.optimize, sg.providers, sg.sparse, T, T.fft, T.linalg, T.nnet, T.signal.pool
+    public = {name for module in modules for name in module.__all__}
     assert public - words - set(T.constructors.__all__) == set()
