@@ -34,12 +34,9 @@ class Generated:
         return [describe(part) for part in timed_parts(self.schedule.loops.body)]
 
     def sections(self) -> dict[str, str]:
-        placements = (
-            f"{stage.name} ({stage.origin}): {reason}" for stage, reason in self.schedule.reasons.items()
-        )
         return {
             "stages": printer.format_stages(self.program),
-            "placements": "\n".join(placements),
+            "placements": self.schedule.format_reasons(),
             "loops": printer.format_loops(self.schedule.loops.body),
             "source": str(self.module),
         }

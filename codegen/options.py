@@ -10,3 +10,4 @@ class Options(NamedTuple):
     profile: bool = False
     blas: int = 0  # the address of a provider's table, or 0 for the tile alone
     check_memory: bool = False  # see `codegen.runtime.guard_pages`
+    mode: str = "llvm"

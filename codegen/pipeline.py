@@ -24,6 +24,17 @@ from codegen.runtime.threads import available_cores
 
 if TYPE_CHECKING:
     from codegen.generation import Generated
+    from codegen.numba.executable import NumbaExecutable
+
+
+def executable_for(
+    program: Program, signature: Signature, cells: list[list[Any]], options: Options, cache: DiskCache
+) -> "Executable | NumbaExecutable":
+    if options.mode == "numba":
+        from codegen.numba.executable import NumbaExecutable
+
+        return NumbaExecutable(program, signature, cells, options)
+    return Executable(program, signature, cells, options, cache)
 
 
 @contextmanager

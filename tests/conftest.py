@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -13,8 +15,9 @@ def no_disk_cache():
         yield
 
 
-@pytest.fixture(params=["llvm", "numpy"])
+@pytest.fixture(params=os.environ.get("SYMGRAPH_TEST_MODES", "llvm numpy").split())
 def mode(request):
+    """The other modes compile slowly, so tests/backends picks what they run unless the variable is set."""
     with sg.config.change_flags(mode=request.param):
         yield request.param
 

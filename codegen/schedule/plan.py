@@ -25,6 +25,9 @@ class Schedule:
     loops: Loops
     reasons: dict[Stage, str]
 
+    def format_reasons(self) -> str:
+        return "\n".join(f"{stage.name} ({stage.origin}): {reason}" for stage, reason in self.reasons.items())
+
 
 def schedule(program: Program, supplied: list[Stage], target: Target, flush_denormals: bool) -> Schedule:
     return Scheduler(target, flush_denormals).schedule(program, supplied)

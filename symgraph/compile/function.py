@@ -104,7 +104,7 @@ class Function:
             pairs = zip(definition.inputs, inputs, strict=True)
             varying = {(x, axis): n for x, option in pairs for axis, n in _usual_lengths(option, x).items()}
             self._program = native.NativeProgram(
-                definition, layout == "single" and not self._updated, varying, profile
+                definition, layout == "single" and not self._updated, varying, profile, mode
             )
             self.profile = Profile(self._program) if profile else None
 
@@ -176,8 +176,13 @@ class Function:
         executable = program.variants[-1].executable
         return Stats(program.compilations, executable.kernels, executable.scratch_bytes)
 
+    @property
+    def source(self) -> str:
+        """The code of the newest variant: Python in the modes "numba" and "cuda", and LLVM IR in "llvm"."""
+        return self.explain("source").partition("\n")[2]
+
     def explain(self, *sections: str) -> str:
-        """The graph and, once called, its "stages", "placements", "loops" and LLVM "source".
+        """The graph and, once called, its "stages", "placements", "loops" and "source".
 
         Name sections to get only those. "assembly" is given only when named.
         """

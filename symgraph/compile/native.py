@@ -1,4 +1,4 @@
-"""mode="llvm": choosing, or compiling, the variant that fits a call."""
+"""The compiled modes: choosing, or compiling, the variant that fits a call."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -31,14 +31,25 @@ POOL.resize(config.num_threads)
 
 class NativeProgram:
     def __init__(
-        self, definition: Definition, single_output: bool, varying: dict[Axis, int | None], profile: bool
+        self,
+        definition: Definition,
+        single_output: bool,
+        varying: dict[Axis, int | None],
+        profile: bool,
+        mode: str,
     ) -> None:
-        blas = providers.choose().provider.table_address
+        blas = providers.choose().provider.table_address if mode == "llvm" else 0
         self.options = Options(
-            single_output, config.flush_denormals, config.parallel_work, profile, blas, config.check_memory
+            single_output,
+            config.flush_denormals,
+            config.parallel_work,
+            profile,
+            blas,
+            config.check_memory,
+            mode,
         )
         self.varying = varying
-        self.definition, self.measure = _with_measured_sizes(definition, varying, profile)
+        self.definition, self.measure = _with_measured_sizes(definition, varying, self.options)
         self.optimized = self.definition.with_results(optimize(self.definition.results))
         self.rewritten = self.optimized.results
         used = leaves([*self.definition.results, *definition.updates])
@@ -120,7 +131,8 @@ class NativeProgram:
 
     @property
     def executables(self) -> list[Executable]:
-        return [*(self.measure.executables if self.measure else ()), *(x.executable for x in self.variants)]
+        own = [x.executable for x in self.variants if isinstance(x.executable, Executable)]
+        return [*(self.measure.executables if self.measure else ()), *own]
 
     def sections(self) -> dict[str, str]:
         graph = {"graph": format_graph(self.rewritten)}
@@ -129,7 +141,7 @@ class NativeProgram:
 
 
 def _with_measured_sizes(
-    definition: Definition, varying: dict[Axis, int | None], profile: bool
+    definition: Definition, varying: dict[Axis, int | None], options: Options
 ) -> tuple[Definition, NativeProgram | None]:
     """A size that depends on data becomes an extra input, which a small program computes first."""
     order = toposort(definition.results)
@@ -140,7 +152,9 @@ def _with_measured_sizes(
     main = Definition([*definition.inputs, *stand_ins.values()], definition.outputs, definition.updates)
     paths = branch_paths(order, definition.results, lambda node: node.inputs)
     sizes = [only_within(paths[family_of(x)], x, constant(1, dtype=x.dtype)) for x in measured]
-    first = NativeProgram(Definition(definition.inputs, sizes, {}), False, varying, profile)
+    first = NativeProgram(
+        Definition(definition.inputs, sizes, {}), False, varying, options.profile, options.mode
+    )
     return main.with_results(substitute(definition.results, stand_ins)), first
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from codegen import pipeline
 from codegen.ir.sizes import Size, Symbol
@@ -18,6 +19,9 @@ from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Array, Variable
 from symgraph.ops.inference import infer, size_nodes
 
+if TYPE_CHECKING:
+    from codegen.numba.executable import NumbaExecutable
+
 Axis = tuple[Variable, int]
 
 _SHORT_AXIS, _TYPICAL_SHORT_AXIS, _TYPICAL_LAST_AXIS = 64, 16, 512
@@ -26,7 +30,7 @@ _LARGEST_SYMBOL = 1 << 40  # so that no guard overflows; a larger integer is com
 
 @dataclass(frozen=True)
 class Variant:
-    executable: pipeline.Executable
+    executable: "pipeline.Executable | NumbaExecutable"
     failures: list[Failure]
     sizes: SymbolicSizes
     symbols: dict[Axis | Variable, Symbol]
@@ -101,7 +105,7 @@ def compile_variant(
         )
         cells = [x.cell for x in list(arrays)[len(rewritten.inputs) :]]
         cells += [[data, False] for data in lowering.constants.values()]
-        executable = pipeline.Executable(program, signature, cells, options, disk_cache())
+        executable = pipeline.executable_for(program, signature, cells, options, disk_cache())
         return Variant(executable, lowering.failures, sizes, symbols)
 
 

@@ -1,0 +1,1 @@
+"""The loop tree as readable Python, which numba compiles."""

@@ -1,0 +1,73 @@
+"""The table of elementwise ops and the table of tensor functions, against the NumPy mode."""
+
+import numpy as np
+import pytest
+
+import symgraph.tensor as T
+from symgraph.ops.elemwise import ROWS, Kind
+from tests.helpers import assert_same, compiled, run
+from tests.ops.test_scalar_table import EDGES, ON_FLOATS, every_combination, reference, sample
+from tests.tensor.table import CASES
+from tests.tensor.test_table import arrays, expected
+
+
+def run_together(calls, **options):
+    """Each (op, operands) as an output of one function, since a compilation costs more than its ops."""
+
+    def build(*inputs):
+        remaining = iter(inputs)
+        return [op(*(next(remaining) for _ in operands)) for op, operands in calls]
+
+    return run(build, *(x for _, operands in calls for x in operands), **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_op_on_floats(mode, dtype, rng):
+    def operands(op):
+        pairs = zip(sample(op, 20, dtype, rng), every_combination(op, EDGES, dtype), strict=True)
+        return [np.concatenate(pair) for pair in pairs]
+
+    calls = [(op, operands(op)) for op in ON_FLOATS]
+    for (op, inputs), actual in zip(calls, run_together(calls), strict=True):
+        wanted = reference(op, inputs)
+        assert actual.dtype == wanted.dtype, op
+        assert_same(actual[:20], wanted[:20])
+        np.testing.assert_allclose(actual[20:], wanted[20:], 1e-6, np.finfo(dtype).tiny, err_msg=op.name)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "int64", "uint64"])
+def test_every_op_on_integers(mode, dtype):
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    values = [v for v in (low, -7, -1, 0, 1, 2, 63, 64, high) if low <= v <= high]
+    calls = []
+    for op in ROWS.values():
+        # The functions of floats only cast an integer, which one of them shows.
+        if (op.kind is not Kind.FLOAT or op.name == "Sqrt") and (dtype, op.kind) != ("bool", Kind.NUMBER):
+            operands = every_combination(op, values, dtype)
+            if op.name == "Pow":
+                operands[1] = np.maximum(operands[1], 0).astype(dtype)
+            calls.append((op, operands))
+    for (op, _), actual, oracle in zip(
+        calls, run_together(calls), run_together(calls, mode="numpy"), strict=True
+    ):
+        assert actual.dtype == oracle.dtype, op
+        if actual.dtype.kind == "f":
+            np.testing.assert_allclose(actual, oracle, rtol=1e-6, err_msg=op.name)
+        else:
+            np.testing.assert_array_equal(actual, oracle, err_msg=op.name)
+
+
+def test_casts_match_the_native_ones(mode):
+    floats = np.array([*EDGES, 127.9, 255.5, -128.9, 2.0**31, 2.0**63, -(2.0**63), 2.0**64])
+    sources = [floats, floats.astype("float32"), np.array([-(2**63), -129, -1, 0, 256, 2**63 - 1])]
+    dtypes = ["bool", "int8", "uint8", "int32", "int64", "uint64", "float32"]
+    calls = [(lambda x, to=to: T.cast(x, to), [source]) for source in sources for to in dtypes]
+    for actual, native in zip(run_together(calls), run_together(calls, mode="llvm"), strict=True):
+        np.testing.assert_array_equal(actual, native, strict=True)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+def test_every_tensor_function(case, mode, rng):
+    length = min(11, case.longest)
+    inputs = arrays(case, length, "float64", rng)
+    assert_same(compiled(case.build, *inputs, symbolic=True)(*inputs), expected(case, inputs), slack=100)
