@@ -1,12 +1,15 @@
 """Pickling a graph as a flat, versioned list of op names, so that internal classes are free to change.
 
-Stored pickles name the `load_*` functions and `dict`, and nothing else of ours: keep those where they are.
+Stored pickles name the `load_*` functions and built-in types, and nothing else of ours: keep those in place.
 """
 
 import copyreg
+import threading
+import weakref
+from collections.abc import Iterator
 from dataclasses import fields
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from symgraph.graph.origin import Origin
 from symgraph.graph.shared import SharedVariable
@@ -83,25 +86,63 @@ def load_graph(
     return scope[rows[-1][0]]
 
 
+def load_last(*parts: Any) -> Any:
+    return parts[-1]
+
+
+class _Written:
+    """The nodes that a pickler has written, so that a thousand gradients do not each repeat their graph.
+
+    Pickle tells an object nothing of its pickler, but each pickler reduces an object only once. So while
+    this one has been reduced once, the nodes are surely that pickler's. Only its memo keeps this alive.
+    """
+
+    _of_thread = threading.local()
+
+    def __init__(self) -> None:
+        self.nodes: set[Variable] = set()
+        self.picklers = 0
+
+    @classmethod
+    def current(cls) -> "_Written":
+        written: _Written | None = getattr(cls._of_thread, "reference", lambda: None)()
+        if written is None or written.picklers > 1:
+            cls._of_thread.reference = weakref.ref(written := cls())
+        return written
+
+    def __reduce__(self) -> Any:
+        self.picklers += 1
+        return int, ()
+
+
+class _Remainder(NamedTuple):
+    """Unpickles as the variable. It stores the ancestors that the pickle does not have yet."""
+
+    variable: Variable
+    written: _Written
+
+    def __reduce__(self) -> Any:
+        known = self.written.nodes if self.written.picklers == 1 else set()
+        order = [x for x in toposort(self.variable.inputs, stop=known) if x not in known] + [self.variable]
+        leaves = {x.serial: x for x in order if x.op is None}
+        rows = [_row(x, x.op) for x in order if x.op is not None]
+
+        def once_stored() -> Iterator[Any]:  # no sooner: a leaf's default update may need these nodes
+            known.update(order)
+            yield from ()
+
+        return load_graph, (VERSION, _SCOPE, leaves, rows), None, once_stored()
+
+
+def _row(x: Variable, op: Op) -> Any:
+    return x.serial, op.name, parameters_of(op), [y.serial for y in x.inputs], x.type, x.name, tuple(x.origin)
+
+
 def _reduce_variable(variable: Variable) -> Any:
     if variable.op is None:
         return load_input, (variable.type, variable.name), _attributes(variable)
-    order = toposort([variable])
-    leaves = {node.serial: node for node in order if node.op is None}
-    rows = [
-        (
-            x.serial,
-            x.op.name,
-            parameters_of(x.op),
-            [y.serial for y in x.inputs],
-            x.type,
-            x.name,
-            tuple(x.origin),
-        )
-        for x in order
-        if x.op is not None
-    ]
-    return load_graph, (VERSION, _SCOPE, leaves, rows), _attributes(variable)
+    written = _Written.current()
+    return load_last, (written, _Remainder(variable, written)), _attributes(variable)
 
 
 def parameters_of(op: Any) -> dict[str, Any]:

@@ -1,4 +1,6 @@
 import copy
+import io
+import itertools
 import pickle
 import pickletools
 from pathlib import Path
@@ -88,3 +90,38 @@ def test_a_later_format_is_refused(monkeypatch):
         stored = pickle.dumps(T.dvector() + 1)
     with pytest.raises(ValueError, match="format 99"):
         pickle.loads(stored)
+
+
+def powers(count):
+    chain = [T.dscalar("x")]
+    for _ in range(count):
+        chain.append(chain[-1] * chain[0])
+    return chain
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_variables_do_not_each_repeat_their_common_graph(step):
+    small, large = (pickle.dumps(powers(count)[::step]) for count in (200, 2000))
+    assert len(large) < 12 * len(small)
+    chain = pickle.loads(large)[::step]
+    assert all(later.inputs == (earlier, chain[0]) for earlier, later in itertools.pairwise(chain))
+
+
+def test_picklers_that_take_turns_each_write_a_whole_graph():
+    chain, files = powers(12), [io.BytesIO(), io.BytesIO()]
+    picklers, turns = [pickle.Pickler(file) for file in files], [0, 0, 1, 1, 1, 0, 0, 0, 1, 0, 1, 1]
+    for turn, variable in zip(turns, chain[1:], strict=True):
+        picklers[turn].dump(variable)
+    assert sg.dprint(copy.deepcopy(chain[-1]), "str") == sg.dprint(chain[-1], "str")
+    unpicklers = [pickle.Unpickler(io.BytesIO(file.getvalue())) for file in files]
+    for turn, variable in zip(turns, chain[1:], strict=True):
+        assert sg.dprint(unpicklers[turn].load(), "str") == sg.dprint(variable, "str")
+
+
+@pytest.mark.parametrize("duplicate", [lambda m: pickle.loads(pickle.dumps(m)), copy.deepcopy])
+def test_a_default_update_that_shares_nodes_with_the_graph(duplicate):
+    state = sg.shared(1.0)
+    doubled = 2 * state
+    state.default_update = doubled + 1
+    f = sg.function([], duplicate([T.neg(doubled), doubled]))
+    assert [f(), f()] == [[-2, 2], [-6, 6]]
