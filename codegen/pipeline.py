@@ -20,7 +20,7 @@ from codegen.runtime.cache import DiskCache, key_for
 from codegen.runtime.host import host_dispatcher
 from codegen.runtime.linker import RUNTIME, Linker
 from codegen.runtime.providers.tile import TILE
-from codegen.runtime.threads import available_cores
+from codegen.runtime.threads import POOL
 
 if TYPE_CHECKING:
     from codegen.generation import Generated
@@ -85,7 +85,7 @@ class Executable:
         linker.prepare(RUNTIME)
         generated = self._generate(linker.prepare)
         module = generated.module
-        translations = [jit.Translation(piece, self.target) for piece in module.pieces(available_cores())]
+        translations = [jit.Translation(piece, self.target) for piece in module.pieces(POOL.threads)]
         linker.prepare(module.imports)
         calls = [
             (fingerprint.functions.index(x.function), [(y.dtype, len(shape)) for y, _, shape in x.arrays])

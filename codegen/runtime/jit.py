@@ -77,7 +77,10 @@ class Translation(threading.Thread):
         self.module.data_layout = str(self.machine.target_data)
         self.module.verify()  # the back end aborts the process on what this rejects
         _translating.add(self)
-        self.start()
+        try:
+            self.start()
+        except RuntimeError:  # the system allows no more threads, or Python 3.12 is shutting down
+            self.run()
 
     def run(self) -> None:
         ffi = _llvm().ffi
@@ -92,7 +95,8 @@ class Translation(threading.Thread):
         _translating.discard(self)
 
     def result(self) -> bytes:
-        self.join()
+        if self.ident is not None:
+            self.join()
         if not self.code:
             raise RuntimeError(f"LLVM cannot generate code for {self.target.triple}")
         return self.code

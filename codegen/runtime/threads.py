@@ -10,16 +10,12 @@ from codegen.runtime.jit import COMPILE_LOCK, keep_forever
 _CAPACITY = 256
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class Pool:
     def __init__(self) -> None:
         count = pool.WORKERS + pool.WORKER_WORDS * _CAPACITY
         memory = keep_forever(ctypes.create_string_buffer(8 * count + 64))
         self.words = (ctypes.c_uint64 * count).from_buffer(memory, -ctypes.addressof(memory) % 64)
-        self.requested: int | None = None
+        self.threads = 1
         self.worker_loop: int | None = None
         self._reset()
         if hasattr(os, "register_at_fork"):
@@ -30,26 +26,29 @@ class Pool:
         ctypes.memset(self.words, 0, ctypes.sizeof(self.words))
         self.started = 1
         self.words[pool.NAP_LOCK] = _held_lock()
-        self.resize(self.requested)
+        self.resize(self.threads)
 
-    def resize(self, threads: int | None) -> None:
-        """Use this many threads from the next call on; None means every available core."""
+    def resize(self, threads: int) -> None:
+        """Use this many threads from the next call on."""
         with COMPILE_LOCK:
-            self.requested = threads
-            wanted = min(threads or available_cores(), _CAPACITY)
+            self.threads = wanted = min(threads, _CAPACITY)
             while self.worker_loop is not None and self.started < wanted:
                 self.words[pool.WORKERS + pool.WORKER_WORDS * self.started + pool.LOCK] = _held_lock()
                 loop = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self.worker_loop)  # releases the GIL
-                threading.Thread(
+                worker = threading.Thread(
                     target=loop, args=[self.started], name="symgraph-worker", daemon=True
-                ).start()
+                )
+                try:
+                    worker.start()
+                except RuntimeError:  # no more are allowed; the others take its chunks
+                    break
                 self.started += 1
             self.words[pool.THREADS] = wanted
 
     def start(self, worker_loop: int) -> None:
         """No thread exists until some program has a parallel kernel."""
         self.worker_loop = worker_loop
-        self.resize(self.requested)
+        self.resize(self.threads)
 
 
 def _held_lock() -> int:

@@ -14,6 +14,7 @@ from symgraph.compile import providers
 from symgraph.compile.definition import Definition
 from symgraph.compile.variant import Axis, Variant, compile_variant
 from symgraph.configuration import OBSERVERS, config
+from symgraph.cores import thread_count
 from symgraph.graph.printing import format_graph
 from symgraph.graph.shared import SharedVariable, aligned_copy
 from symgraph.graph.traversal import family_of, leaves, substitute, toposort
@@ -25,8 +26,7 @@ from symgraph.rewrites import optimize
 MAX_VARIANTS = 64  # past this, the oldest is dropped
 _VARIANTS_BEFORE_GENERAL = 4
 
-OBSERVERS["num_threads"] = POOL.resize
-POOL.resize(config.num_threads)
+OBSERVERS["num_threads"] = lambda _: POOL.resize(thread_count())
 
 
 class NativeProgram:
@@ -94,6 +94,7 @@ class NativeProgram:
         return given | {variable: variable.cell[0] for variable in self.shared}
 
     def _compile(self, arrays: dict[Variable, Array]) -> None:
+        POOL.resize(thread_count())  # the process may have been pinned to other cores meanwhile
         for x, array in arrays.items():
             for axis, length in enumerate(array.shape):
                 if self.first_seen.setdefault((x, axis), length) != length:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from symgraph.configuration import config
+from symgraph.cores import available_cores, thread_count
 from symgraph.ops.sparse import LAST_FACTORS
 
 
@@ -42,14 +42,13 @@ def cache_contents() -> tuple[Path, list[Path]]:
 
 def describe_machine() -> dict[str, str]:
     from codegen.runtime.jit import llvm_version
-    from codegen.runtime.threads import available_cores
     from codegen.target import host
     from symgraph.compile import providers
 
     return {
         "processor": f"{host().cpu} ({host().triple})",
         "vector width": f"{8 * host().vector_bytes} bits",
-        "threads": f"{config.num_threads or available_cores()} (of {available_cores()} cores available)",
+        "threads": f"{thread_count()} (of {available_cores()} cores available)",
         "LLVM": ".".join(map(str, llvm_version())),
         **providers.describe(),
     }

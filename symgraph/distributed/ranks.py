@@ -11,6 +11,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from symgraph.configuration import config
+from symgraph.cores import available_cores, thread_count
 
 
 def mpi() -> Any:
@@ -98,5 +99,6 @@ class Ranks:
         machine = self.comm.Split_type(mpi().COMM_TYPE_SHARED)
         rivals = sum(not cores.isdisjoint(theirs) for theirs in machine.allgather(cores))
         machine.Free()
-        with config.change_flags(num_threads=config.num_threads or max(len(cores) // rivals, 1)):
+        share = min(max(available_cores() // rivals, 1), thread_count())
+        with config.change_flags(num_threads=config.num_threads or share):
             yield

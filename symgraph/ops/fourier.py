@@ -3,7 +3,6 @@
 Each op is linear, so its gradient is its adjoint: the transform in the other direction, at the same scale.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -11,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from symgraph.configuration import config
+from symgraph.cores import thread_count
 from symgraph.graph.sizes import PLAIN, Dims, Operand, RuleError, Sizes
 from symgraph.graph.variable import Array, Variable, constant
 from symgraph.ops.host import HostOp
@@ -58,7 +57,7 @@ class Transform(HostOp):
 
     def _run(self, name: str, x: Array, **options: Any) -> Array:
         norm = ("forward", "ortho", "backward")[int(2 * (self.power if name[0] == "i" else 1 - self.power))]
-        workers = _threads() if x.size >= _THREADED_ELEMENTS else 1
+        workers = thread_count() if x.size >= _THREADED_ELEMENTS else 1
         result: Array = getattr(import_module("scipy.fft"), name)(x, norm=norm, workers=workers, **options)
         return result
 
@@ -148,8 +147,3 @@ def _fill(target: Array, source: Array) -> None:
     target[corner] = source[corner]
     for axis, part in enumerate(corner):
         target[(*corner[:axis], slice(part.stop, None))] = 0
-
-
-def _threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else -1
-    return config.num_threads or cores
