@@ -6,7 +6,7 @@ from typing import Any
 
 import symgraph.tensor as T
 from symgraph import Variable
-from symgraph.nn.arguments import named, number, whole
+from symgraph.nn.arguments import named, number, refuse_class, whole
 from symgraph.nn.context import Context
 from symgraph.nn.layer import Layer
 
@@ -33,6 +33,7 @@ class Activated(Layer):
 
     def __init__(self, activation: str | Function | None, **options: Any) -> None:
         super().__init__(**options)
+        refuse_class("the activation", activation)
         self._activation = activation or "linear"  # a name stays one, so that the layer pickles
         if not callable(self._activation):
             named("activation", self._activation, ACTIVATIONS)

@@ -43,7 +43,7 @@ def describe(net: Component) -> list[dict[str, Any]]:
                 return value.name
             case type() if issubclass(value, np.generic | float):
                 return np.dtype(value).name
-        return {"unsaved": getattr(value, "__name__", type(value).__name__)}
+        return {"unsaved": getattr(value, "__name__", None) or repr(value)[:60]}
 
     encoded(net)
     return layers
@@ -74,7 +74,7 @@ def build(description: list[dict[str, Any]]) -> Any:
                 return np.array(decoded(items), dtype)
             case {"unsaved": name}:
                 raise NotRebuildable(
-                    f"a layer was given the Python object {name}, which no file can hold; "
+                    f"a layer was given the Python object {name}, which no file can hold (a name would do); "
                     "build the net, and call its load_weights"
                 )
         return value

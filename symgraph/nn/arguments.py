@@ -1,6 +1,7 @@
 """Checks of the numbers and names that users pass, so that a slip is reported where it was made."""
 
 import math
+import re
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
@@ -28,7 +29,17 @@ def number(name: str, value: Any, below: float = math.inf) -> float:
 
 
 def named(kind: str, name: Any, choices: Mapping[str, Choice]) -> Choice:
-    key = name.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(name, str) else ""
-    if key not in choices:
-        raise ValueError(f"there is no {kind} {name!r}; choose from {', '.join(choices)}")
-    return choices[key]
+    """Case and separators do not count, since libraries differ: "crossentropy", "LeakyReLU"."""
+    for key, choice in choices.items():
+        if isinstance(name, str) and _letters(key) == _letters(name):
+            return choice
+    raise ValueError(f"there is no {kind} {name!r}; choose from {', '.join(choices)}")
+
+
+def refuse_class(name: str, value: Any) -> None:
+    if isinstance(value, type):
+        raise TypeError(f"{name} is the class {value.__name__} itself: write {value.__name__}()")
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())

@@ -30,29 +30,34 @@ def is_sparse(value: Any) -> bool:
 
 def as_batch(x: Any, y: Any = None, mask: Any = None) -> Batch:
     x = x.tocsr() if is_sparse(x) else _numbers("X", x)
-    batch = Batch(
-        x, None if y is None else _numbers("y", y), None if mask is None else _numbers("mask", mask)
-    )
-    if batch.y is not None and len(batch.y) != batch.rows:
-        raise ValueError(f"X has {batch.rows} rows, but y has {len(batch.y)}")
-    if batch.mask is not None:
-        if batch.mask.shape not in (x.shape[:1], x.shape[:2]):
+    if y is not None:
+        y = _numbers("y", y)
+        if len(y) != x.shape[0]:
+            raise ValueError(f"X has {x.shape[0]} rows, but y has {len(y)}")
+    if mask is not None:
+        mask = _numbers("mask", mask)
+        if mask.shape not in (x.shape[:1], x.shape[:2]):
             raise ValueError(
-                f"a mask is (batch,) or (batch, time), but its shape is {batch.mask.shape} and X's {x.shape}"
+                f"a mask is (batch,) or (batch, time), but its shape is {mask.shape} and X's {x.shape}"
             )
-        if not np.all(batch.mask >= 0):
+        if not np.all(mask >= 0):
             raise ValueError("a mask cannot be negative or NaN")
-    return batch
+    return Batch(x, y, mask)
 
 
 def _numbers(name: str, value: Any) -> Any:
+    hint = "; np.unique(y, return_inverse=True) numbers the classes" if name == "y" else ""
     try:
         array = value.toarray() if is_sparse(value) else np.asarray(value)
+    except ValueError as error:
+        raise TypeError(
+            f"{name} needs rows of one length; pad sequences, and pass a mask ({error})"
+        ) from None
+    try:
         array = array.astype("float64") if array.dtype == object else array  # a table of mixed columns
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array of numbers, with rows of one length: {error}") from None
+        raise TypeError(f"{name} must hold numbers ({error}){hint}") from None
     if array.dtype.kind not in "biuf":
-        hint = "; np.unique(y, return_inverse=True) numbers the classes" * (name == "y")
         raise TypeError(f"{name} must hold numbers, not {array.dtype}{hint}")
     if array.ndim == 0:
         raise ValueError(f"{name} must have a row for each item, but is the single number {array}")
@@ -93,11 +98,9 @@ class Signature(NamedTuple):
 
     def inputs(self) -> tuple[list[sg.In], Any, Variable | None]:
         """A function's inputs, and the x and the mask that they give to a net."""
-        mask = (
-            None
-            if self.mask_axes is None
-            else T.tensor(self.float_dtype, shape=(None,) * self.mask_axes, name="mask")
-        )
+        mask = None
+        if self.mask_axes:
+            mask = T.tensor(self.float_dtype, shape=(None,) * self.mask_axes, name="mask")
         if self.is_sparse:
             matrix: Any = sg.sparse.csr_matrix("X", self.dtype, shape=self.shape)
             return [sg.In(matrix, symbolic_axes=[0]), *map(free, filter(None, [mask]))], matrix, mask

@@ -9,6 +9,7 @@ import numpy as np
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.nn.architecture import NotRebuildable
+from symgraph.nn.arguments import refuse_class
 from symgraph.nn.batches import Batch, Signature
 from symgraph.nn.component import FORCED_DTYPE
 from symgraph.nn.layer import Layer, load
@@ -22,6 +23,7 @@ def check_layer(layer: Layer, x: Any = None, *, seed: int = 0, mode: str | None 
     The checks are finite differences, batch invariance, freezing and a save round trip. They run on a float64
     twin that is built from the same arguments, so the layer itself is left alone.
     """
+    refuse_class("the layer", layer)
     rng = np.random.default_rng(seed)
     x = np.asarray(layer.example(rng) if x is None else x)
     forced = FORCED_DTYPE.set("float64")

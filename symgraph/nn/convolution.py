@@ -11,6 +11,7 @@ from symgraph.nn.layer import Layer
 from symgraph.nn.tables import shape_text
 
 _AXES = ("batch", "channels", "height", "width")
+_PADDINGS: dict[str, str | tuple[int, int]] = {"valid": (0, 0), "same": "same"}
 
 
 def _sized(layer: Any, x: Variable, maps: Variable, channels: int | None) -> Variable:
@@ -18,13 +19,7 @@ def _sized(layer: Any, x: Variable, maps: Variable, channels: int | None) -> Var
     lengths: list[int | None] = []
     for axis, length in enumerate(x.type.shape[2:]):
         size, stride = layer.size[axis], layer.stride[axis]
-        added = (
-            size - 1
-            if layer.padding == "same"
-            else 0
-            if layer.padding == "valid"
-            else 2 * layer.padding[axis]
-        )
+        added = size - 1 if layer.padding == "same" else 2 * layer.padding[axis]
         if length is not None and length + added < size:
             shape = shape_text(x.type.shape)
             raise ValueError(
@@ -54,9 +49,7 @@ class Conv2D(Activated):
         self.inputs, self.outputs = whole("inputs", inputs), whole("outputs", outputs)
         self.size, self.stride = pair("size", size), pair("stride", stride)
         self.padding = (
-            named("padding", padding, {"valid": "valid", "same": "same"})
-            if isinstance(padding, str)
-            else pair("padding", padding, least=0)
+            named("padding", padding, _PADDINGS) if isinstance(padding, str) else pair("padding", padding, 0)
         )
         self.W = self.add_weight("W", (self.outputs, self.inputs, *self.size), init)
         self.b = self.add_weight("b", (self.outputs,), "zeros") if bias else None
@@ -85,6 +78,8 @@ class _Pool2D(Layer):
         super().__init__(**options)
         self.size, self.padding = pair("size", size), pair("padding", padding, least=0)
         self.stride = self.size if stride is None else pair("stride", stride)
+        if any(width >= size for width, size in zip(self.padding, self.size, strict=True)):
+            raise ValueError(f"the padding {self.padding} must be smaller than the window {self.size}")
 
     def forward(self, x: Variable, context: Context) -> Variable:
         self._require_axes(x, *_AXES)

@@ -11,6 +11,8 @@ from symgraph.nn.arguments import whole
 from symgraph.nn.batches import Batch, as_batch, is_sparse
 from symgraph.nn.objective import Kind, Objective
 
+READ_ONCE = "A generator is read only once: pass a list, or a function from the epoch's number to a new one"
+
 
 class Item(NamedTuple):
     shard: Batch  # this rank's rows of the batch
@@ -57,18 +59,22 @@ class Stream:
         batches = self.batches if isinstance(self.batches, Iterable) else self.batches(epoch)
         number = position
         for number, parts in enumerate(itertools.islice(batches, position, None), position + 1):
-            if not isinstance(parts, tuple | list) or len(parts) not in (2, 3) or np.isscalar(parts[0]):
-                raise TypeError(f"a batch is (x, y) or (x, y, mask), but batch {number} is {parts!r:.60}")
+            if (
+                not isinstance(parts, tuple | list)
+                or len(parts) not in (2, 3)
+                or any(map(np.isscalar, parts))
+            ):
+                raise TypeError(
+                    "a batch is (x, y) or (x, y, mask), each with a row for each item, "
+                    f"but batch {number} is {parts!r:.80}"
+                )
             batch, kind = self.objective.checked(as_batch(*parts))
             own = ranks.shard(batch.rows)
             shard = batch if ranks.size == 1 else batch.take(own)
             if batch.rows:
                 yield Item(shard, kind, own.start, batch.rows, number, self.length in (None, number))
         if number == 0:
-            raise ValueError(
-                "there are no batches. A generator can be read only once: "
-                "pass a list, or a function from the epoch's number to a new generator"
-            )
+            raise ValueError(f"there are no batches. {READ_ONCE}")
 
 
 Source = Arrays | Stream

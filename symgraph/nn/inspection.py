@@ -47,7 +47,7 @@ class Inspection(dict[str, LayerValues]):
 
     def dump(self, directory: Any) -> None:
         """One .npy file for each array, and the table as summary.txt."""
-        folder = Path(directory)
+        folder = Path(directory).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         for name, array in self.arrays().items():
             np.save(folder / f"{name}.npy", array)

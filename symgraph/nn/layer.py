@@ -11,7 +11,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph import Variable, sparse
 from symgraph.nn import storage
-from symgraph.nn.arguments import whole
+from symgraph.nn.arguments import refuse_class, whole
 from symgraph.nn.batches import Batch, Signature, as_batch, is_sparse
 from symgraph.nn.component import Component
 from symgraph.nn.context import Context
@@ -33,7 +33,9 @@ class Layer(Component):
 
     def __call__(self, x: Any, context: Context | None = None) -> Variable:
         """The layer's output for the variable `x`. Without a context, it is in inference mode."""
-        context = context or Context()
+        context = Context() if context is None else context
+        if not isinstance(context, Context):
+            raise TypeError(f"a layer takes x and a context, such as Context(training=True), not {context!r}")
         x = T.as_tensor_variable(x) if isinstance(x, np.ndarray | list) else x
         x = sparse.as_sparse_variable(x) if is_sparse(x) else x
         densifies = isinstance(x, sparse.SparseVariable) and not (self._takes_sparse or self._children())
@@ -71,10 +73,11 @@ class Layer(Component):
         context = Context(mask=mask, **options)
         return inputs, self(x, context), context
 
-    def summary(self, input_shape: Sequence[int | None] | None = None) -> str:
+    def summary(self, input_shape: Sequence[int | None] | int | None = None) -> str:
         """A table of the layers and their weights and, given the shape of one item, their outputs' shapes."""
         shapes = {}
         if input_shape is not None:
+            input_shape = [input_shape] if isinstance(input_shape, int) else input_shape
             dtype = "int64" if any(layer._takes_tokens for layer in self._walk()) else self.dtype
             like = Batch(np.zeros((1, *(size or 1 for size in input_shape)), dtype))
             signature = Signature.of(like, self)._replace(shape=(None, *input_shape))
@@ -138,14 +141,14 @@ class Sequential(Layer):
         name: str | None = None,
         frozen: bool = False,
     ) -> None:
-        super().__init__(name=name, frozen=frozen, seed=seed)
-        if not isinstance(layers, Iterable):
+        if not isinstance(layers, Iterable) or isinstance(seed, Layer):
             raise TypeError("Sequential takes a list of layers: write Sequential([a, b])")
+        super().__init__(name=name, frozen=frozen, seed=seed)
         self.layers = tuple(layers)
         for position, layer in enumerate(self.layers):
+            refuse_class(f"item {position} of a Sequential", layer)
             if not isinstance(layer, Layer):
-                hint = f": write {layer.__name__}()" if isinstance(layer, type) else ""
-                raise TypeError(f"item {position} of a Sequential must be a layer, not {layer!r}{hint}")
+                raise TypeError(f"item {position} of a Sequential must be a layer, not {layer!r}")
         if type(self) is Sequential:  # `layers` may have been an iterator, or a list that changes later
             self._arguments = (list(self.layers),), {"seed": seed, "name": name}
 

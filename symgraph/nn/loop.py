@@ -1,7 +1,6 @@
 """One call of `fit`: its steps, and what happens between them."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,10 +15,13 @@ from symgraph.nn.checkpoints import Settings
 from symgraph.nn.data import Item, Source
 from symgraph.nn.display import Display
 from symgraph.nn.engine import Engine
+from symgraph.nn.interrupts import deferred_interrupt
 from symgraph.nn.objective import NOT_FINITE
-from symgraph.nn.progress import Progress, Row
+from symgraph.nn.progress import Progress, Row, Scores
 from symgraph.nn.run_folder import RunFolder
 from symgraph.nn.storage import values_of
+
+_LOWER_THE_RATE = "Try a lower rate, or clip_norm."
 
 
 class DivergedError(FloatingPointError):
@@ -42,6 +44,12 @@ class Callback:
         whole(*(("epochs", self.epochs) if self.steps is None else ("steps", self.steps)))
 
 
+def as_callbacks(callbacks: Any) -> list[Callback]:
+    """None, one or several. A plain function runs after each epoch."""
+    listed = [] if callbacks is None else callbacks if isinstance(callbacks, Sequence) else [callbacks]
+    return [x if isinstance(x, Callback) else Callback(x, epochs=1) for x in listed]
+
+
 @dataclass
 class Loop:
     engine: Engine
@@ -54,34 +62,49 @@ class Loop:
     patience: int | None
     keep_best: bool
     callbacks: Sequence[Callback]
-    folder: RunFolder | None  # written by the first rank alone
+    folder: RunFolder | None
     checkpoint_every: int | None
     log_every: int
     initial: Settings
     stopped: str | None = None
 
-    def run(self, display: Display, interrupt: threading.Event) -> None:
-        progress, self.display, self.interrupt = self.progress, display, interrupt
+    @property
+    def _own_folder(self) -> RunFolder | None:
+        """The first rank alone writes."""
+        return self.folder if self.engine.ranks.is_first else None
+
+    def run(self, shows_progress: bool) -> None:
+        progress = self.progress
         self._start = time.monotonic() - progress.seconds
         self._saved = progress.step, progress.epoch
+        if self._own_folder:
+            self._own_folder.open(progress.log)
+        left = _steps_left(self.data, progress, self.last_epoch)
+        self.display = Display(shows_progress, progress, self.last_epoch, left)
         try:
-            while progress.epoch < self.last_epoch and not self.stopped:
-                if self.patience and progress.epoch - progress.best_epoch >= self.patience:
-                    self.stopped = "patience"
-                    display.say(f"stopped: no epoch has been better than epoch {progress.best_epoch}")
-                else:
-                    self._run_epoch()
-            self._checkpoint()
-            if self.stopped == "interrupt":
-                advice = "; resume=True goes on from its checkpoint" * (self.folder is not None)
-                display.say(f"interrupted after step {progress.step}{advice}")
-            elif self.keep_best and progress.best:
-                for name, variable in self.engine.net.variables().items():
-                    variable.set_value(progress.best[name])
+            with deferred_interrupt() as self.interrupt:
+                self._run_epochs()
         finally:
-            display.close()
-            if self.folder and self.engine.ranks.is_first:
-                self.folder.draw(progress.log)
+            self.display.close()
+            if self._own_folder:
+                self._own_folder.draw(progress.log)
+
+    def _run_epochs(self) -> None:
+        progress = self.progress
+        while progress.epoch < self.last_epoch and not self.stopped:
+            if self.patience and progress.epoch - progress.best_epoch >= self.patience:
+                self.stopped = "patience"
+                self.display.say(f"stopped: no epoch has been better than epoch {progress.best_epoch}")
+            else:
+                self._run_epoch()
+        self._require_finite_net()  # no later loss would show what the last step did
+        self._checkpoint()
+        if self.stopped == "interrupt":
+            advice = "; resume=True goes on from its checkpoint" if self.folder else ""
+            self.display.say(f"interrupted after step {progress.step}{advice}")
+        elif self.keep_best and progress.best:
+            for name, variable in self.engine.net.variables().items():
+                variable.set_value(progress.best[name])
 
     def _run_epoch(self) -> None:
         progress, engine = self.progress, self.engine
@@ -110,7 +133,8 @@ class Loop:
         except AssertionError as error:
             if not str(error).startswith(NOT_FINITE):
                 raise
-            raise self._diverged(f"the loss of step {self.progress.step + 1}", item) from None
+            advice = "Its batch holds NaN or inf." if self._holds_nan(item) else _LOWER_THE_RATE
+            raise self._diverged(f"the loss of step {self.progress.step + 1}", advice) from None
         self.progress.record_step(loss, accuracy, count, rate, item.position)
         self.display.advance(item.rows)
         if vote or any(votes):
@@ -119,18 +143,27 @@ class Loop:
     def _end_epoch(self) -> None:
         progress, engine = self.progress, self.engine
         figures = progress.epoch_means()
-        scores = engine.evaluate(self.validation, engine.ranks) if self.validation else ()
+        scores = self._validate(self.validation) if self.validation else ()
         progress.start_epoch()
         progress.epoch += 1
         self.display.end_epoch(self._log(progress.epoch, *figures, *scores))
         if (watched := (scores or figures)[0]) < progress.best_loss:
             progress.best_loss, progress.best_epoch = watched, progress.epoch
             progress.best = values_of(engine.net.variables()) if self.keep_best else {}
-            if self.keep_best and self.folder and engine.ranks.is_first:
-                engine.net.save(self.folder.path / "best.safetensors")
+            if self.keep_best and self._own_folder:
+                engine.net.save(self._own_folder.path / "best.safetensors")
         self._call([x for x in self.callbacks if x.epochs and progress.epoch % x.epochs == 0])
         if self.checkpoint_every is None:
             self._checkpoint()
+
+    def _validate(self, data: Source) -> Scores:
+        scores = self.engine.evaluate(data, self.engine.ranks)
+        if math.isnan(scores.loss):
+            self._require_finite_net()
+            self._checkpoint()  # the epoch's training was good, and a resumed run validates it again
+            what = f"the validation loss after epoch {self.progress.epoch + 1}"
+            raise self._diverged(what, "Does the validation data hold NaN or inf?")
+        return scores
 
     def _log(self, epoch: int, *figures: float) -> Row:
         progress, speed = self.progress, self.display.samples_per_second
@@ -138,8 +171,8 @@ class Loop:
         progress.log.append(
             Row(progress.step, epoch, progress.smoothed_loss, progress.rate, speed, seconds, *figures)
         )
-        if self.folder and self.engine.ranks.is_first:
-            self.folder.log_last(progress.log)
+        if self._own_folder:
+            self._own_folder.log_last(progress.log)
         return progress.log[-1]
 
     def _call(self, callbacks: Sequence[Callback]) -> None:
@@ -156,20 +189,24 @@ class Loop:
         progress.seconds = time.monotonic() - self._start
         if self.folder is None or self._saved == (progress.step, progress.epoch):
             return
-        for name, value in values_of(engine.net.variables()).items():
-            if not np.isfinite(value).all():
-                raise self._diverged(f"{name} after step {progress.step}")
+        self._require_finite_net()
         contents = checkpoints.capture(engine.net, engine.optimizer, progress, self.initial, engine.ranks)
-        if engine.ranks.is_first:
-            self.folder.save_checkpoint(contents, progress.step)
+        if self._own_folder:
+            self._own_folder.save_checkpoint(contents, progress.step)
         self._saved = progress.step, progress.epoch
 
-    def _diverged(self, what: str, item: Item | None = None) -> DivergedError:
-        parts = [part.data if is_sparse(part) else part for part in item.shard[:2]] if item else []
-        has_bad_data = any(self.engine.ranks.gathered(not all(np.isfinite(part).all() for part in parts)))
-        advice = "Its batch holds NaN or inf." if has_bad_data else "Try a lower rate, or clip_norm."
-        kept = list(self.folder.checkpoints().values()) if self.folder else []
-        where = f" The last good checkpoint is {kept[-1]}." if kept else ""
+    def _require_finite_net(self) -> None:
+        for name, value in values_of(self.engine.net.variables()).items():
+            if not np.isfinite(value).all():
+                raise self._diverged(f"{name} after step {self.progress.step}", _LOWER_THE_RATE)
+
+    def _holds_nan(self, item: Item) -> bool:
+        parts = [part.data if is_sparse(part) else part for part in (item.shard.x, item.shard.y)]
+        return any(self.engine.ranks.gathered(not all(np.isfinite(part).all() for part in parts)))
+
+    def _diverged(self, what: str, advice: str) -> DivergedError:
+        kept = list(self._own_folder.checkpoints().values()) if self._own_folder else []
+        where = self.engine.ranks.from_first(f" The last good checkpoint is {kept[-1]}." if kept else "")
         return DivergedError(f"training stopped: {what} is NaN or infinite. {advice}{where}")
 
 
@@ -177,7 +214,7 @@ def shuffled(rows: int, seed: int, number: int) -> Any:
     return np.random.default_rng([seed, number]).permutation(rows)
 
 
-def steps_left(data: Source, progress: Progress, last_epoch: int) -> int | None:
+def _steps_left(data: Source, progress: Progress, last_epoch: int) -> int | None:
     if data.length is None:
         return None
     done = progress.position if data.rows is None else math.ceil(progress.position * data.length / data.rows)

@@ -34,6 +34,8 @@ class Optimizer:
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> None:
+        if schedule is not None and not callable(schedule):
+            raise TypeError(f"a schedule is a function, such as inverse_time_decay(0.01), not {schedule!r}")
         self.schedule, self.weight_decay = schedule, number("weight_decay", weight_decay)
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.clip_value = None if clip_value is None else number("clip_value", clip_value)
@@ -65,13 +67,19 @@ class Optimizer:
         )
 
     def updates(
-        self, loss: Variable | Sequence[Variable], parameters: Iterable[SharedVariable]
+        self, loss: Variable | Sequence[Variable], parameters: Iterable[SharedVariable] | SharedVariable
     ) -> dict[Variable, Variable]:
         """One step down `loss`, which is a scalar, or else its gradients in the parameters' order."""
-        weights = list(parameters)
+        weights = [parameters] if isinstance(parameters, SharedVariable) else list(parameters)
         if not weights:
             raise ValueError("there are no parameters to train: is every layer frozen?")
+        if strays := [x for x in weights if not isinstance(x, SharedVariable)]:
+            raise TypeError(f"parameters are shared variables, such as net.parameters, not {strays[0]!r}")
+        if isinstance(loss, Variable):
+            weights = list(dict.fromkeys(weights))  # one that two nets share counts once in the norm
         gradients = sg.grad(loss, weights) if isinstance(loss, Variable) else list(loss)
+        if len(gradients) != len(weights):
+            raise ValueError(f"there are {len(gradients)} gradients for {len(weights)} parameters")
         rates = {dtype: self.scheduled_rate(dtype) for dtype in self._rates}
         updates: dict[Variable, Variable] = {self.steps: self.steps + 1}
         for weight, gradient in zip(weights, self._clipped(gradients), strict=True):

@@ -38,11 +38,8 @@ class Recurrent(Layer):
     ) -> None:
         super().__init__(**options)
         self.inputs, self.size = whole("inputs", inputs), whole("size", size)
-        self.layers, self.return_sequences, self.stateful = (
-            whole("layers", layers),
-            return_sequences,
-            stateful,
-        )
+        self.layers = whole("layers", layers)
+        self.return_sequences, self.stateful = return_sequences, stateful
         for depth in range(self.layers):
             self.add_weight(f"W{depth}", (self.size if depth else self.inputs, self._gates * self.size), init)
             self.add_weight(f"U{depth}", (self.size, self._gates * self.size), recurrent_init)

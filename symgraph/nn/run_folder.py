@@ -13,6 +13,7 @@ from symgraph.nn.progress import Row
 from symgraph.nn.storage import Contents, write_atomically
 
 _REDRAW_AFTER = 3.0  # seconds; or longer, so that drawing takes at most a twentieth of the run
+_HEADER = ",".join(Row._fields) + "\n"
 
 
 class RunFolder:
@@ -27,10 +28,20 @@ class RunFolder:
         )
         return dict(sorted((int(match[1]), path) for match, path in names if match))
 
+    def check_is_ours(self) -> None:
+        """A folder with no run in it may hold files of the user's under our names."""
+        if self.path.is_file():
+            raise NotADirectoryError(f"run_dir must be a folder, but {self.path} is a file")
+        log = self.path / "log.csv"
+        if self.checkpoints() or (log.is_file() and log.read_bytes().startswith(_HEADER.encode())):
+            return
+        for name in ("log.csv", "loss.png", "best.safetensors"):
+            if (self.path / name).exists():
+                raise FileExistsError(f"a run would overwrite {self.path / name}: choose another run_dir")
+
     def open(self, log: Sequence[Row]) -> None:
         """The log is written anew, since a run that was killed logged more than its checkpoint holds."""
-        lines = [",".join(Row._fields) + "\n", *map(_line, log)]
-        write_atomically(self.path / "log.csv", "".join(lines).encode())
+        write_atomically(self.path / "log.csv", "".join([_HEADER, *map(_line, log)]).encode())
         for leftover in [*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")]:
             leftover.unlink()
 

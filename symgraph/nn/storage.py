@@ -36,6 +36,7 @@ class Contents:
 
     @staticmethod
     def read(path: Any) -> "Contents":
+        path = Path(path).expanduser()
         with open(path, "rb"):  # for Python's own errors about folders, permissions and absent files
             pass
         try:
@@ -119,7 +120,7 @@ def _checksum(header: str, tensors: Mapping[str, Any]) -> str:
 
 def write_atomically(path: Any, data: bytes) -> None:
     """After a crash at any moment, `path` is wholly old or wholly new."""
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:

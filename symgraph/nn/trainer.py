@@ -1,8 +1,10 @@
 """`Trainer`: fitting a net to data, and stopping, resuming and inspecting that."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +12,14 @@ import numpy as np
 
 from symgraph.distributed.ranks import Ranks
 from symgraph.nn import checkpoints, inspection
-from symgraph.nn.arguments import named, whole
+from symgraph.nn.arguments import named, refuse_class, whole
 from symgraph.nn.batches import as_batch
 from symgraph.nn.checkpoints import Settings
-from symgraph.nn.data import Arrays, Source, held_out, source_of, validation_of
-from symgraph.nn.display import Display
+from symgraph.nn.data import READ_ONCE, Arrays, Source, held_out, source_of, validation_of
 from symgraph.nn.engine import Engine
 from symgraph.nn.inspection import Inspection
-from symgraph.nn.interrupts import deferred_interrupt
 from symgraph.nn.layer import Layer
-from symgraph.nn.loop import Callback, DivergedError, Loop, shuffled, steps_left
+from symgraph.nn.loop import Callback, DivergedError, Loop, as_callbacks, shuffled
 from symgraph.nn.objective import Loss, Objective
 from symgraph.nn.optimizers import OPTIMIZERS, Optimizer
 from symgraph.nn.progress import History, Progress, Scores
@@ -51,21 +51,20 @@ class Trainer:
         keep_checkpoints: int = 3,
         log_every: int = 100,
     ) -> None:
+        refuse_class("the optimiser", optimizer)
         if not isinstance(optimizer, Optimizer):
             optimizer = named("optimiser", optimizer, OPTIMIZERS)()
         self._engine = Engine(Objective(net, loss), optimizer, mode, Ranks(comm))
-        seed = (
-            int(np.random.default_rng().integers(1 << 53)) if seed is None else whole("seed", seed, least=0)
-        )
-        self._progress, self._shows_progress = Progress(seed), progress
+        seed = int(np.random.default_rng().integers(1 << 53)) if seed is None else seed
+        self._progress = Progress(whole("seed", seed, least=0))
+        self._shows_progress = progress and self._engine.ranks.is_first
         keep = whole("keep_checkpoints", keep_checkpoints)
         self._folder = None if run_dir is None else RunFolder(Path(run_dir).expanduser(), keep)
-        if checkpoint_every is not None and run_dir is None:
-            raise ValueError("checkpoint_every needs a run_dir to write to")
-        self._checkpoint_every = (
-            None if checkpoint_every is None else whole("checkpoint_every", checkpoint_every)
-        )
-        self._log_every = whole("log_every", log_every)
+        if checkpoint_every is not None:
+            checkpoint_every = whole("checkpoint_every", checkpoint_every)
+            if run_dir is None:
+                raise ValueError("checkpoint_every needs a run_dir to write to")
+        self._checkpoint_every, self._log_every = checkpoint_every, whole("log_every", log_every)
         self._loop: Loop | None = None
 
     @property
@@ -116,7 +115,7 @@ class Trainer:
         shuffle: bool | None = None,
         patience: int | None = None,
         keep_best: bool = False,
-        callbacks: Sequence[Callback | Callable[["Trainer"], Any]] = (),
+        callbacks: Sequence[Callback | Callable[["Trainer"], Any]] | None = None,
     ) -> History:
         """Train on arrays, or without `y` on an iterable of (x, y) or (x, y, mask) batches.
 
@@ -125,17 +124,12 @@ class Trainer:
         of the rows. Its loss, or else the training loss, is what `patience` and `keep_best` watch. Arrays
         are shuffled unless the net is stateful. A callback that is a plain function runs after each epoch.
         """
-        engine, ranks = self._engine, self._engine.ranks
+        ranks = self._engine.ranks
         with ranks.failing_together(DivergedError), ranks.sharing_cores():
-            epochs = whole("epochs", epochs)
+            epochs, listed = whole("epochs", epochs), as_callbacks(callbacks)
             patience = None if patience is None else whole("patience", patience)
-            listed = callbacks if isinstance(callbacks, Sequence) else [callbacks]
-            listed = [x if isinstance(x, Callback) else Callback(x, epochs=1) for x in listed]
             if isinstance(X, Iterator) and epochs > 1 and not resume:
-                raise ValueError(
-                    "a generator can be read only once, so it cannot give several epochs: "
-                    "pass a list, or a function from the epoch's number to a new generator"
-                )
+                raise ValueError(f"there are no batches for a second epoch. {READ_ONCE}")
             shuffle = not self.net._carried_variables() if shuffle is None else shuffle
             saved = ranks.from_first(self._checkpoint_to_resume(resume) if ranks.is_first else None)
             progress = checkpoints.progress_in(saved) if saved else ranks.from_first(self._continued())
@@ -144,25 +138,17 @@ class Trainer:
                 rows=data.rows,
                 batches=data.length,
                 epochs=epochs,
+                validation=held is not None,
+                patience=patience,
+                shuffle=shuffle,
                 callbacks=[(x.steps, x.epochs) for x in listed],
                 run_dir=self._folder is not None,
+                checkpoint_every=self._checkpoint_every,
             )
-            if progress.position and progress.rows != data.rows:
-                was, now = (f"{rows} rows" if rows else "batches" for rows in (progress.rows, data.rows))
-                raise ValueError(
-                    f"the checkpoint is in the middle of an epoch of {was}, but the data is {now}"
-                )
             initial = Settings.of(self.net, self.optimizer)
-            if saved:
-                checkpoints.restore(saved, self.net, self.optimizer, ranks)
-            engine.synchronise()
-            self._progress, progress.rows = progress, data.rows
-            if isinstance(data, Arrays):
-                progress.usual_rows = min(data.batch_size, data.data.rows)
-            if self._folder and ranks.is_first:
-                self._folder.open(progress.log)
-            self._loop = loop = Loop(
-                engine=engine,
+            self._start_from(progress, saved, data)
+            self._loop = Loop(
+                engine=self._engine,
                 progress=progress,
                 trainer=self,
                 data=data,
@@ -177,15 +163,25 @@ class Trainer:
                 log_every=self._log_every,
                 initial=initial,
             )
-            is_shown, left = (
-                self._shows_progress and ranks.is_first,
-                steps_left(data, progress, loop.last_epoch),
-            )
-            with deferred_interrupt() as interrupt:
-                loop.run(Display(is_shown, progress, loop.last_epoch, left), interrupt)
+            self._loop.run(self._shows_progress)
         return self.history
 
+    def _start_from(self, progress: Progress, saved: Contents | None, data: Source) -> None:
+        if progress.position and progress.rows != data.rows:
+            was, now = (f"{rows} rows" if rows else "batches" for rows in (progress.rows, data.rows))
+            raise ValueError(f"the checkpoint is in the middle of an epoch of {was}, but the data is {now}")
+        if saved:
+            checkpoints.restore(saved, self.net, self.optimizer, self._engine.ranks)
+            if self._shows_progress:
+                print(f"resuming from {saved.source}; epochs done: {progress.epoch}", file=sys.stderr)
+        self._engine.synchronise()
+        self._progress, progress.rows = progress, data.rows
+        if isinstance(data, Arrays):
+            progress.usual_rows = min(data.batch_size, data.data.rows)
+
     def _checkpoint_to_resume(self, resume: Any) -> Contents | None:
+        if self._folder:
+            self._folder.check_is_ours()
         found = self._folder.checkpoints() if self._folder else {}
         newest = max(found, default=0)
         if resume is True:
@@ -214,11 +210,13 @@ class Trainer:
     ) -> tuple[Source, Source | None]:
         objective = self._engine.objective
         data, held = source_of(objective, X, y, mask, batch_size), None
-        if isinstance(validation, float):
+        if isinstance(validation, Real) and validation == 0:
+            validation = None
+        elif isinstance(validation, float | np.floating):
             if not isinstance(data, Arrays):
                 raise ValueError("a fraction can be held out only of arrays; pass batches for validation")
             order = np.arange(data.data.rows) if seed is None else shuffled(data.data.rows, seed, 0)
-            kept, validation = held_out(data.data, validation, order)
+            kept, validation = held_out(data.data, float(validation), order)
             data = Arrays(objective, kept, batch_size)
         is_stateful = bool(self.net._carried_variables())
         if validation is not None:

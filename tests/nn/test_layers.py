@@ -216,6 +216,11 @@ def test_help_shows_a_layers_own_arguments():
         (lambda: nn.Dense(2, 2, "rleu"), ValueError, "no activation 'rleu'; choose from"),
         (lambda: nn.Dropout(1), ValueError, "below 1"),
         (lambda: nn.Sequential([nn.ReLU]), TypeError, r"write ReLU\(\)"),
+        (lambda: nn.Sequential(nn.ReLU(), nn.Tanh()), TypeError, "takes a list"),
+        (lambda: nn.Dense(2, 2, nn.ReLU), TypeError, r"write ReLU\(\)"),
+        (lambda: nn.ReLU()(T.fmatrix(), True), TypeError, r"Context\(training=True\)"),
+        (lambda: nn.MaxPool2D(2, padding=2), ValueError, "smaller than the window"),
+        (lambda: nn.SGD().updates(T.fscalar(), mlp()), TypeError, "such as net.parameters"),
         (lambda: nn.ReLU(name="../x"), ValueError, "name takes letters"),
     ],
 )

@@ -84,6 +84,12 @@ def test_a_schedule_and_a_new_rate_recompile_nothing(schedule, factors):
     assert step.stats.variants == 1
 
 
+def test_a_weight_that_is_listed_twice_counts_once():
+    weight = sg.shared(np.zeros(2))
+    sg.function([], updates=nn.SGD(1, clip_norm=1).updates(weight @ np.array([3.0, 4.0]), [weight, weight]))()
+    assert weight.get_value() == pytest.approx([-0.6, -0.8])
+
+
 def test_masked_losses_ignore_what_padding_holds(rng):
     z, mask = rng.normal(size=(2, 3, 4)) * 300, np.array([[1, 0.5, 0], [2, 0, 0]])
     labels, bits = rng.integers(4, size=(2, 3)), rng.integers(2, size=(2, 3, 4))

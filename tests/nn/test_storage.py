@@ -52,6 +52,25 @@ def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path):
     assert job.fit(tmp_path, 2, mode="numpy")[1].loss == pytest.approx([2.043999, 1.989628], rel=1e-5)
 
 
+def test_a_net_of_format_1_with_every_kind_of_layer_opens():
+    """A file holds its layers' constructor arguments, so those are a part of the format."""
+    net = nn.load(ROOT / "tests/fixtures/net_v1.safetensors")
+    images, tokens = np.linspace(-2, 2, 126).reshape(1, 2, 9, 7), [[0, 4, 2]]
+    found = [net[part].predict(x, mode="numpy")[0] for part, x in (("images", images), ("text", tokens))]
+    np.testing.assert_allclose(
+        found, [[0.257987, 0.383671, 0.358342], [0.672615, 0.664211, 0.667516]], rtol=1e-4
+    )
+    assert [name for name, layer in net.named_layers().items() if layer.frozen] == ["batch_norm_1"]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    net = nn.Dense(2, 2)
+    net.save("~/net")
+    assert values(nn.load("~/net")) == values(nn.load(tmp_path / "net")) == values(net)
+
+
 class Residual(nn.Layer):
     def __init__(self, inner, scales):
         super().__init__()

@@ -193,9 +193,30 @@ def test_a_nan_loss_stops_and_loses_nothing(tmp_path, mode):
     assert weights(trainer) == weights(nn.Trainer(kept)) and np.isfinite(kept.predict(X)).all()
 
 
-def test_weights_that_overflow_are_never_checkpointed(tmp_path):
-    net = nn.Dense(4, 1, seed=0)
-    trainer = nn.Trainer(net, "mse", nn.SGD(1e38), tmp_path, progress=False, mode="numpy")
+def test_a_nan_validation_loss_stops_and_keeps_the_epoch(tmp_path):
+    with pytest.raises(nn.DivergedError, match=r"validation loss after epoch 1 .*step-00000002"):
+        trainer_of(tmp_path).fit(X, Y, 2, validation=(X * np.nan, Y), patience=1)
+    resumed = trainer_of(tmp_path).fit(X, Y, 2, validation=(X, Y), resume=True)
+    assert resumed == trainer_of().fit(X, Y, 2, validation=(X, Y))
+
+
+@pytest.mark.parametrize("name", ["log.csv", "loss.png", "best.safetensors"])
+def test_a_users_own_file_in_the_run_folder_is_kept(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(FileExistsError, match=f"would overwrite .*{name}"):
+        trainer_of(tmp_path).fit(X, Y, keep_best=True, resume=True)
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_other_libraries_spellings_and_defaults_are_understood():
+    trainer = nn.Trainer(trainer_of().net, "categorical_crossentropy", nn.Adam(0.03), mode="numpy")
+    assert trainer.fit(X, Y, validation=0.0, callbacks=None) == trainer_of().fit(X, Y)
+
+
+@pytest.mark.parametrize("has_folder", [True, False])
+def test_weights_that_overflow_are_reported_and_never_checkpointed(has_folder, tmp_path):
+    net, run_dir = nn.Dense(4, 1, seed=0), tmp_path if has_folder else None
+    trainer = nn.Trainer(net, "mse", nn.SGD(1e38), run_dir, progress=False, mode="numpy")
     with pytest.raises(nn.DivergedError, match=r"dense_1.W after step 1 .* lower rate"):
         trainer.fit(X * 100, Y, batch_size=50)
     assert not list(tmp_path.glob("checkpoints/*"))
@@ -212,6 +233,9 @@ def test_weights_that_overflow_are_never_checkpointed(tmp_path):
         ((X, Y.astype(str)), {}, "np.unique"),
         ((X, np.eye(4)[Y]), {}, r"y has shape \(50, 4\), but the net's output has shape \(\?, 3\)"),
         ((X[:, :3], Y), {}, r"dense_1 takes 4 features, but its input has shape \(\?, 3\)"),
+        ((X, Y.astype("U1").astype(object) + "th"), {}, "np.unique"),
+        (([X[:2], X[:3]], Y[:2]), {}, "pad sequences"),
+        ((list(zip(X, Y, strict=True)),), {}, "each with a row for each item"),
         ((X, Y[1:]), {}, "X has 50 rows, but y has 49"),
         ((X[:0], Y[:0]), {}, "no rows"),
         ((X,), {}, "pass the targets"),
