@@ -108,5 +108,7 @@ if __name__ == "__main__":
         main()
     except (OSError, ValueError, nn.DivergedError) as error:
         if communicator():
-            raise  # which ends every rank
+            from mpi4py.run import set_abort_status
+
+            set_abort_status(1)  # or the other ranks would wait for this one
         sys.exit(f"error: {error}")

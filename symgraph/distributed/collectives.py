@@ -15,7 +15,7 @@ def all_reduce(values: Variable, comm: Any = None) -> Variable: ...
 @overload
 def all_reduce(values: Sequence[Any], comm: Any = None) -> list[Variable]: ...
 def all_reduce(values: Any, comm: Any = None) -> Any:
-    """The sum of a variable over the ranks, or of each in a list, which travels as one flat buffer.
+    """The sum of a variable over the ranks, or of each in a list, whose floats travel as one flat buffer.
 
     Its gradient is an all-reduce too: `grad` gives the gradient of the sum of all ranks' costs.
     """

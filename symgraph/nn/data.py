@@ -32,7 +32,9 @@ class Arrays:
         self.data, self.kind = objective.checked(data)
         self.rows: int | None = data.rows
         self.batch_size = whole("batch_size", batch_size)
-        self.length: int | None = -(-data.rows // self.batch_size)
+
+    def steps_after(self, position: int) -> int | None:
+        return len(range(position, self.data.rows, self.batch_size))
 
     def items(self, ranks: Ranks, epoch: int = 0, position: int = 0, order: Any = None) -> Iterator[Item]:
         total = self.data.rows
@@ -54,6 +56,9 @@ class Stream:
             raise TypeError("pass the targets y too, or else an iterable of (x, y) batches")
         self.objective, self.batches = objective, batches
         self.length = len(batches) if isinstance(batches, Sized) else None
+
+    def steps_after(self, position: int) -> int | None:
+        return None if self.length is None else self.length - position
 
     def items(self, ranks: Ranks, epoch: int = 0, position: int = 0, order: Any = None) -> Iterator[Item]:
         batches = self.batches if isinstance(self.batches, Iterable) else self.batches(epoch)

@@ -26,6 +26,7 @@ class Engine:
         self.evaluators: dict[Kind, sg.Function] = {}
         self.last_batch: Batch | None = None
         self.last_updates: dict[SharedVariable, Any] = {}
+        self._before: dict[SharedVariable, Any] = {}
         self._frozen = self.net._frozen_names()
         self._weights = self.net.parameters
         self._carried = list(self.net._carried_variables().values())
@@ -39,9 +40,9 @@ class Engine:
             self._frozen, self._weights, self.steps = frozen, self.net.parameters, {}
 
     def train(self, item: Item, usual_rows: int, vote: bool, is_watched: bool) -> list[float]:
-        """One step. Its updates cost a copy of the weights, so they are kept only if someone may look."""
+        """One step. Knowing its updates costs a copy of the weights, made only if someone may look."""
         kind, comm = item.kind, self.ranks.comm
-        planned = max(1 << (-(-usual_rows // self.ranks.size) - 1).bit_length(), _FEWEST_PLANNED_ROWS)
+        planned = _planned_rows(math.ceil(usual_rows / self.ranks.size))
         if (step := self.steps.get((kind, planned))) is None:
             sized = kind._replace(signature=kind.signature._replace(usual_rows=planned))
             step = self.steps[kind, planned] = self.objective.step(sized, self.optimizer, self.mode, comm)
@@ -52,9 +53,13 @@ class Engine:
             self._size_state(item.shard.rows)
         before = {weight: weight.get_value() for weight in self._weights} if is_watched else {}
         report: list[float] = step(*arguments).tolist()
-        self.last_batch = item.shard
-        self.last_updates = {weight: weight.get_value() - value for weight, value in before.items()}
+        self.last_batch, self.last_updates, self._before = item.shard, {}, before
         return report
+
+    def note_updates(self) -> None:
+        """Work out what the last step added, before anything else can change the weights."""
+        self.last_updates |= {weight: weight.get_value() - value for weight, value in self._before.items()}
+        self._before = {}
 
     def _size_state(self, rows: int) -> None:
         """A reset state has no rows. With them, the first step of an epoch runs the others' code."""
@@ -76,3 +81,8 @@ class Engine:
                 rows = item.rows
         loss, right, count = np.sum(ranks.gathered(sums), axis=0).tolist()
         return Scores(loss / count, right / count) if count else Scores(math.nan, math.nan)
+
+
+def _planned_rows(rows: int) -> int:
+    """The next power of two, so that like batch sizes share their code."""
+    return max(1 << (rows - 1).bit_length(), _FEWEST_PLANNED_ROWS)

@@ -79,8 +79,7 @@ class Loop:
         self._saved = progress.step, progress.epoch
         if self._own_folder:
             self._own_folder.open(progress.log)
-        left = _steps_left(self.data, progress, self.last_epoch)
-        self.display = Display(shows_progress, progress, self.last_epoch, left)
+        self.display = Display(shows_progress, progress, self.last_epoch, self._steps_left())
         try:
             with deferred_interrupt() as self.interrupt:
                 self._run_epochs()
@@ -88,6 +87,11 @@ class Loop:
             self.display.close()
             if self._own_folder:
                 self._own_folder.draw(progress.log)
+
+    def _steps_left(self) -> int | None:
+        epochs, in_each = self.last_epoch - self.progress.epoch, self.data.steps_after(0)
+        in_this = self.data.steps_after(self.progress.position)
+        return None if in_each is None or in_this is None else max(in_this + (epochs - 1) * in_each, 0)
 
     def _run_epochs(self) -> None:
         progress = self.progress
@@ -115,6 +119,8 @@ class Loop:
         for item in self.data.items(engine.ranks, progress.epoch, progress.position, progress.order):
             due = [x for x in self.callbacks if x.steps and (progress.step + 1) % x.steps == 0]
             self._step(item, is_watched=bool(due) or item.may_be_last)
+            if due or self.stopped:
+                engine.note_updates()
             if progress.step % self.log_every == 0 and item.position != progress.rows:
                 self._log(progress.epoch + 1)
             self._call(due)
@@ -142,6 +148,7 @@ class Loop:
 
     def _end_epoch(self) -> None:
         progress, engine = self.progress, self.engine
+        engine.note_updates()
         figures = progress.epoch_means()
         scores = self._validate(self.validation) if self.validation else ()
         progress.start_epoch()
@@ -212,10 +219,3 @@ class Loop:
 
 def shuffled(rows: int, seed: int, number: int) -> Any:
     return np.random.default_rng([seed, number]).permutation(rows)
-
-
-def _steps_left(data: Source, progress: Progress, last_epoch: int) -> int | None:
-    if data.length is None:
-        return None
-    done = progress.position if data.rows is None else math.ceil(progress.position * data.length / data.rows)
-    return max((last_epoch - progress.epoch) * data.length - done, 0)

@@ -136,7 +136,7 @@ class Trainer:
             data, held = self._sources(X, y, mask, batch_size, validation, progress.seed if shuffle else None)
             ranks.require_equal(
                 rows=data.rows,
-                batches=data.length,
+                batches=data.steps_after(0),
                 epochs=epochs,
                 validation=held is not None,
                 patience=patience,

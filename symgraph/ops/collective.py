@@ -29,12 +29,15 @@ class AllReduce(JointOp):
         return inputs[self.index].shape
 
     def compute(self, *values: Array) -> Sequence[Any]:
-        flat = np.concatenate([value.reshape(-1) for value in values])
-        self.comm.Allreduce(import_module("mpi4py.MPI").IN_PLACE, flat)
-        sums, start = [], 0
-        for value in values:
-            sums.append(flat[start : start + value.size].reshape(value.shape))
-            start += value.size
+        sums = list(values)
+        # Integers travel apart from floats, which would round them.
+        for kind in sorted({value.dtype.kind for value in values}):
+            chosen = [n for n, value in enumerate(values) if value.dtype.kind == kind]
+            flat, start = np.concatenate([values[n].reshape(-1) for n in chosen]), 0
+            self.comm.Allreduce(import_module("mpi4py.MPI").IN_PLACE, flat)
+            for n in chosen:
+                sums[n] = flat[start : start + values[n].size].reshape(values[n].shape)
+                start += values[n].size
         return sums
 
     def joint_grad(self, gs: Mapping[int, Variable], *inputs: Variable) -> Sequence[Variable | None]:

@@ -51,14 +51,14 @@ def outcome(net, history):
 
 def check_all_reduce(comm):
     x, n, ranks = T.dvector(), T.lscalar(), np.arange(1, comm.size + 1)
-    total, count = distributed.all_reduce([x**2, n], comm)
+    total, count = distributed.all_reduce([x**2, n + 2**60], comm)
     slope = T.grad(n * T.sum(total), x)
     for mode in ("llvm", "numpy"):
         f = sg.function([x, n], [total, count, slope, T.grad(T.sum(slope), x)], mode)
         own = np.array([1.0, -2.0]) * (comm.rank + 1)
         expected = [
             np.array([1, 4]) * (ranks**2).sum(),
-            ranks.sum(),
+            ranks.sum() + comm.size * 2**60,
             2 * own * ranks.sum(),
             [2 * ranks.sum()] * 2,
         ]
@@ -121,7 +121,14 @@ def failing(comm, folder, failure):
     print(f"stopped by {history.stopped} at {trainer.step}")
 
 
+def diverge(comm, folder):
+    """Only the last rank's shard of the second batch is bad."""
+    data = [(np.array([[1.0], [last]]), np.ones(2)) for last in (1, np.nan)]
+    nn.Trainer(nn.Dense(1, 1), "mse", run_dir=folder, comm=comm, mode="numpy", checkpoint_every=1).fit(data)
+
+
 SCENARIOS = {
+    "nan": diverge,
     "train": train,
     "resume": resume,
     "kill": lambda *args: failing(*args, lambda: os.kill(os.getpid(), signal.SIGKILL)),

@@ -50,9 +50,8 @@ def test_any_number_of_ranks_trains_to_the_same_weights(count, tmp_path):
     first, *others = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(count))
     assert_close(first["plain"], alone()[0])
     assert all(other == {"plain": first["plain"], "threads": []} for other in others)
-    assert [x.name for x in tmp_path.glob("plain-*")] == ["plain-0"] and run.stderr.count(
-        "epoch 3: loss"
-    ) == 1
+    assert [x.name for x in tmp_path.glob("plain-*")] == ["plain-0"]
+    assert run.stderr.count("epoch 3: loss") == 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     assert first["threads"] == [None if count == 1 else max(cores // count, 1)]
     assert [x.stem for x in tmp_path.glob("stateful/checkpoints/*")] == ["step-00000004"]
@@ -72,15 +71,15 @@ def test_a_checkpoint_of_one_process_resumes_on_three(tmp_path):
 )
 def test_a_failing_rank_ends_the_job_and_leaves_a_whole_checkpoint(name, message, tmp_path):
     run = scenario(2, name, tmp_path)
-    assert (
-        run.returncode != 0 and message in run.stdout + run.stderr and "TIMED OUT" not in run.stdout.upper()
-    )
+    assert run.returncode != 0 and message in run.stdout + run.stderr
+    assert "TIMED OUT" not in run.stdout.upper()
     newest = max(tmp_path.glob("checkpoints/step-*"))
     assert newest.stem == "step-00000004" and np.isfinite(nn.load(newest).W.get_value()).all()
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("outside", "ZeroDivisionError"), ("unequal", "but epochs is")]
+    ("name", "message"),
+    [("outside", "ZeroDivisionError"), ("unequal", "but epochs is"), ("nan", "The last good checkpoint is")],
 )
 def test_other_slips_end_the_job_too(name, message, tmp_path):
     run = scenario(2, name, tmp_path)
@@ -90,6 +89,12 @@ def test_other_slips_end_the_job_too(name, message, tmp_path):
 def test_ctrl_c_on_one_rank_stops_all_after_the_same_step(tmp_path):
     run = scenario(2, "interrupt", tmp_path)
     assert run.returncode == 0 and run.stdout.count("stopped by interrupt at 6") == 2
+
+
+def test_the_digits_example_ends_when_one_rank_cannot_read_its_data(tmp_path):
+    example = "examples/nn/digits.py"
+    run = mpiexec(1, example, ":", "-n", "1", sys.executable, example, "--data", tmp_path)
+    assert run.returncode == 1 and "has no file with a name like" in run.stderr
 
 
 def test_the_digits_example_runs_on_two_ranks():

@@ -91,6 +91,17 @@ def test_convolution_and_pooling(rng):
     compare(layers, x, y, "binary_cross_entropy", F.binary_cross_entropy_with_logits, *momentum())
 
 
+def test_global_pooling_maxout_and_one_hot_labels(rng):
+    layers = [
+        (nn.Conv2D(2, 6, 3, bias=False), M.Conv2d(2, 6, 3, bias=False)),
+        (nn.Activation("softsign"), M.Softsign()),
+        (nn.GlobalAvgPool2D(), M.Sequential(M.AdaptiveAvgPool2d(1), M.Flatten())),
+        (nn.Maxout(2), M.MaxPool1d(2)),
+    ]
+    x, y = normal(rng, 6, 2, 5, 4), np.eye(3, dtype="float32")[rng.integers(3, size=6)]
+    compare(layers, x, y, "cross_entropy", F.cross_entropy, *momentum())
+
+
 @pytest.mark.parametrize("kind", ["GRU", "LSTM"])
 def test_embedding_and_recurrent_layers(kind, rng):
     layers = [
@@ -122,11 +133,11 @@ def test_optimisers(name, options, rng):
     compare(*regression(rng), ours, lambda weights: theirs(weights, 0.02, **options))
 
 
-def test_rmsprop_where_eps_does_not_matter(rng):
-    ours = nn.RMSProp(0.002, decay=0.9, momentum=0.5, eps=0)
-    compare(
-        *regression(rng), ours, lambda w: torch.optim.RMSprop(w, 0.002, 0.9, 0, momentum=0.5, centered=True)
-    )
+@pytest.mark.parametrize("centered", [True, False])
+def test_rmsprop_where_eps_does_not_matter(centered, rng):
+    options = {"momentum": 0.5, "eps": 0, "centered": centered}
+    ours = nn.RMSProp(0.002, 0.9, **options)
+    compare(*regression(rng), ours, lambda weights: torch.optim.RMSprop(weights, 0.002, 0.9, **options))
 
 
 def test_clipping(rng):

@@ -36,9 +36,8 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bits(tmp_path):
     assert list(tmp_path.glob("checkpoints/step-*"))
     resumed, resumed_history = job.fit(tmp_path, 15)
     assert values(resumed) == values(unbroken) and resumed_history == history
-    assert len((tmp_path / "log.csv").read_text().splitlines()) == 16 and not list(
-        tmp_path.rglob("*.partial")
-    )
+    assert len((tmp_path / "log.csv").read_text().splitlines()) == 16
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path):

@@ -164,6 +164,13 @@ def test_ctrl_c_stops_at_a_checkpoint_that_holds_what_callbacks_changed(data, tm
     assert weights(resumed) == weights(unbroken)
 
 
+def test_a_resumed_run_says_so_and_its_bar_ends_full(tmp_path, capsys):
+    trainer_of(tmp_path).fit(X, Y, 2, 16, callbacks=nn.Callback(nn.Trainer.stop, steps=1))
+    trainer_of(tmp_path, progress=True).fit(X, Y, 2, 16, resume=True)
+    first, *_, last = capsys.readouterr().err.splitlines()
+    assert "resuming from" in first and "step-00000001" in first and "epoch 2/2 100%" in last
+
+
 def test_a_resumed_run_takes_a_rate_that_the_program_changed(tmp_path):
     trainer_of(tmp_path).fit(X, Y)
     trainer = trainer_of(tmp_path, nn.Adam(0.5))
@@ -267,6 +274,19 @@ def test_inspect_and_dump(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "dense_1.W.update.npy"), -0.1 * X.T @ errors, atol=1e-5)
     assert np.array_equal(np.load(tmp_path / "dense_1.W.npy"), net[0].W.get_value())
     assert "softmax_1.output.gradient" in (tmp_path / "summary.txt").read_text()
+
+
+def test_the_updates_that_a_callback_sees_add_up_to_the_change():
+    trainer, seen = trainer_of(), []
+    start = trainer.net[0].b.get_value()
+
+    def look(trainer):
+        seen.append(trainer.inspect()["dense_1"].updates["b"])
+
+    trainer.fit(batches(), callbacks=nn.Callback(look, steps=1))
+    trainer.fit(iter([(X, Y)]))
+    look(trainer)
+    np.testing.assert_allclose(start + sum(seen), trainer.net[0].b.get_value(), atol=1e-6)
 
 
 def test_each_layer_is_timed_and_left_alone():
