@@ -21,6 +21,7 @@ from symgraph.compat import (
     nnet,
     operations,
     printing,
+    scalars,
     sparse,
     streams,
     tensors,
@@ -100,6 +101,7 @@ _tensor = (
     | _from(classes, "TensorType TensorVariable TensorConstant")
     | _from(compiling, "_shared=shared")
     | _from(operations, "Op")
+    | _from(scalars, "Elemwise")
     | {name: _gradient[name] for name in ("grad", "Lop", "Rop", "verify_grad", "consider_constant")}
     | _variables
     | _dtypes
@@ -151,7 +153,7 @@ _sparse = (
     | _from(
         core_sparse, "as_sparse=as_sparse_variable constant=as_sparse_variable csc_from_dense=csr_from_dense"
     )
-    | _from(sparse, "CSC add cast col_scale matrix mul row_scale sp_sum sub")
+    | _from(sparse, "CSC SparseType add cast col_scale hstack matrix mul row_scale sp_sum sub vstack")
     | {name: sparse.Structured(name) for name in _ZERO_AT_ZERO.split()}
     | {f"structured_{name}": sparse.Structured(name) for name in _STRUCTURED.split()}
 )
@@ -188,12 +190,16 @@ _BY_PATHS: dict[str, Names] = {
     "sandbox.linalg sandbox.linalg.ops": _nlinalg | _slinalg,
     "sandbox.rng_mrg": _from(streams, "MRG_RandomStreams"),
     "sandbox.softsign": _from(T.nnet, "softsign"),
-    "scalar scalar.basic": _from(tensors, "upcast"),
+    "scalar scalar.basic": _from(tensors, "upcast")
+    | _from(scalars, "ScalarOp UnaryScalarOp=ScalarOp BinaryScalarOp=ScalarOp same_out upcast_out=same_out")
+    | _from(scalars, "same_out_nocomplex=same_out upgrade_to_float"),
     "scan_module scan_module.scan scan_module.scan_utils scan_module.scan_views": _scan
     | _from(graphs, "equal_computations"),
     "sparse sparse.basic": _sparse,
     "tensor tensor.basic tensor.extra_ops tensor.sort tensor.subtensor tensor.type tensor.var": _tensor,
-    "tensor.elemwise": _from(tensors, "DimShuffle") | _from(classes, "TensorType"),
+    "tensor.elemwise": _from(tensors, "DimShuffle")
+    | _from(scalars, "Elemwise")
+    | _from(classes, "TensorType"),
     "tensor.fft": _from(T.fft, "rfft irfft"),
     "tensor.nlinalg": _nlinalg,
     "tensor.nnet": _nnet | _convolutions | _from(convolutions, "conv2d conv2d_transpose"),

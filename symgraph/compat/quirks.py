@@ -13,9 +13,11 @@ from typing import Any
 import numpy as np
 
 from symgraph.compat import tensors
+from symgraph.compat.sparse import SparseType
 from symgraph.graph.operators import METHODS, Operators
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.variable import EMULATED, Constant, Variable
+from symgraph.sparse import SparseVariable
 
 _undoing: list[Callable[[], None]] = []
 
@@ -46,6 +48,7 @@ def patch_variables() -> None:
     _set(Variable, "flatten", tensors.flatten)
     _set(Variable, "transfer", tensors.transfer)
     _set(Variable, "conj", tensors.real)
+    _set(SparseVariable, "type", property(lambda x: SparseType(x.format, x.dtype)))
     _set(Constant, "value", property(lambda x: x.data))
     _set(SharedVariable, "zero", lambda x, borrow=False: x.set_value(np.zeros_like(x.get_value())))
     _set(Variable, "__bool__", _truth)

@@ -1,11 +1,38 @@
 """`theano.sparse`, where it differs from `symgraph.sparse`. Every format is CSR here."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
+import symgraph as sg
 import symgraph.tensor as T
 from symgraph import sparse
 from symgraph.sparse.variable import as_sparse
+
+
+@dataclass(frozen=True)
+class SparseType:
+    format: str
+    dtype: str
+
+    def __call__(self, name: str | None = None) -> sparse.SparseVariable:
+        return sparse.csr_matrix(name, self.dtype)
+
+
+def vstack(blocks: Any, format: str | None = None, dtype: Any = None) -> sparse.SparseVariable:
+    parts = [as_sparse(x) for x in blocks]
+    tops, width = list(accumulate((x.shape[0] for x in parts), initial=0)), parts[0].shape[1]
+    data = T.concatenate([x.data for x in parts])
+    data = sg.Assert("the blocks differ in size", "ValueError")(
+        data, *(T.eq(x.shape[1], width) for x in parts)
+    )
+    rows = T.concatenate([x.coords[0] + top for x, top in zip(parts, tops, strict=False)])
+    columns = T.concatenate([x.coords[1] for x in parts])
+    return sparse.from_coo(T.cast(data, dtype or data.dtype), rows, columns, (tops[-1], width))
+
+
+def hstack(blocks: Any, format: str | None = None, dtype: Any = None) -> sparse.SparseVariable:
+    return vstack([as_sparse(x).T for x in blocks], format, dtype).T
 
 
 def matrix(format: str, name: str | None = None, dtype: Any = None) -> sparse.SparseVariable:
