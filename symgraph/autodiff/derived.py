@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from symgraph.autodiff.reverse import grad
-from symgraph.graph.variable import TensorType, Variable, rejection
+from symgraph.autodiff.reverse import check_policy, connected, grad, report_disconnected
+from symgraph.configuration import config
+from symgraph.graph.variable import FLOATS, TensorType, Variable, rejection
 from symgraph.ops import gradients
 from symgraph.ops.base import as_variable, convert
 from symgraph.ops.loops import Loop
@@ -46,11 +47,14 @@ def Lop(
 
 def Rop(f: Variables, wrt: Variables, eval_points: Any, disconnected_outputs: str = "raise") -> Any:
     """The Jacobian of `f` in `wrt`, times `eval_points`. Lop is linear, and this is its transpose."""
-    dummies = [Identity()(filled_like(0, y)) for y in _listed(f)]
-    pulled = Lop(_listed(f), _listed(wrt), dummies, disconnected_inputs="ignore")
-    return _shaped_as(
-        f, Lop(pulled, dummies, _points(wrt, eval_points), disconnected_inputs=disconnected_outputs)
-    )
+    check_policy("disconnected_outputs", disconnected_outputs)
+    outputs = [y if y.dtype in FLOATS else convert(y, config.floatX) for y in _listed(f)]
+    for y in outputs:
+        if set(_listed(wrt)).isdisjoint(connected([y])):
+            report_disconnected("{0} does not depend on wrt", y, disconnected_outputs)
+    dummies = [Identity()(filled_like(0, y)) for y in outputs]
+    pulled = Lop(outputs, _listed(wrt), dummies, disconnected_inputs="ignore")
+    return _shaped_as(f, Lop(pulled, dummies, _points(wrt, eval_points), disconnected_inputs="ignore"))
 
 
 def jacobian(

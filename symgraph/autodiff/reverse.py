@@ -1,7 +1,7 @@
 """Reverse-mode differentiation. It builds a graph, so it applies to its own results: any order comes free."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from symgraph.autodiff.backpropagation import backpropagate
@@ -35,10 +35,7 @@ def grad(
     No gradient flows through `consider_constant`. `known_grads` gives the gradients of other variables,
     and with it `cost` may be None.
     """
-    if disconnected_inputs not in ("raise", "warn", "ignore"):
-        raise ValueError(
-            f'disconnected_inputs must be "raise", "warn" or "ignore", not {disconnected_inputs!r}'
-        )
+    check_policy("disconnected_inputs", disconnected_inputs)
     if return_disconnected.lower() not in ("zero", "none"):
         raise ValueError(f'return_disconnected must be "zero" or "None", not {return_disconnected!r}')
     wanted: list[Any] = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
@@ -50,14 +47,11 @@ def grad(
             raise rejection("cannot differentiate with respect to {0}: it is not a float", x, kind=TypeError)
     seeds = _seeds(cost, known_grads or {})
     found = backpropagate(seeds, targets, set(consider_constant or ()), fixed=set(known_grads or ()))
-    ancestors = set(toposort(seeds, inputs_of=_connected_inputs)) if len(found) < len(targets) else found
+    ancestors = connected(seeds) if len(found) < len(targets) else found
     results: list[Any] = []
     for x in targets:
-        if x not in ancestors and disconnected_inputs != "ignore":
-            error = rejection("the cost does not depend on {0}", x, kind=DisconnectedInputError)
-            if disconnected_inputs == "raise":
-                raise error
-            warnings.warn(str(error), stacklevel=2)
+        if x not in ancestors:
+            report_disconnected("the cost does not depend on {0}", x, disconnected_inputs)
         gives_none = x not in ancestors and return_disconnected.lower() == "none"
         results.append(None if gives_none else found.get(x) or filled_like(0, x))
     results = [
@@ -86,5 +80,19 @@ def _seeds(cost: Variable | None, known_grads: Mapping[Variable, Any]) -> dict[V
     return seeds
 
 
-def _connected_inputs(node: Variable) -> Sequence[Variable]:
-    return () if isinstance(node.op, DisconnectedGrad) else node.inputs
+def connected(results: Iterable[Variable]) -> set[Variable]:
+    """What `results` depend on, other than through `disconnected_grad`."""
+    return set(toposort(results, inputs_of=lambda x: () if isinstance(x.op, DisconnectedGrad) else x.inputs))
+
+
+def check_policy(name: str, policy: str) -> None:
+    if policy not in ("raise", "warn", "ignore"):
+        raise ValueError(f'{name} must be "raise", "warn" or "ignore", not {policy!r}')
+
+
+def report_disconnected(message: str, x: Variable, policy: str) -> None:
+    error = rejection(message, x, kind=DisconnectedInputError)
+    if policy == "raise":
+        raise error
+    if policy == "warn":
+        warnings.warn(str(error), stacklevel=3)

@@ -71,3 +71,12 @@ def test_altered_gradients(mode):
     assert T.grad(gradient.zero_grad(x), x).eval() == 0
     with pytest.raises(sg.DisconnectedInputError):
         T.grad(gradient.disconnected_grad(x), x)
+
+
+def test_rop_is_zero_where_the_jacobian_is(mode):
+    x, v = T.dvectors("xv")
+    flat = [T.grad((3 * x).sum(), x), sg.gradient.zero_grad(x), T.argsort(x)]
+    for product in sg.function([x, v], T.Rop(flat, x, v), on_unused_input="ignore")([1, 2], [3, 4]):
+        assert product.tolist() == [0, 0]
+    with pytest.raises(sg.gradient.DisconnectedInputError, match="does not depend on wrt"):
+        T.Rop(2 * v, x, v)
