@@ -9,7 +9,16 @@ from symgraph.ops import scalar
 from symgraph.ops.base import as_size, as_variable, convert, normal_axes, normal_axis
 from symgraph.ops.host import Assert
 from symgraph.ops.indexing import Pad
-from symgraph.ops.views import Broadcast, Iota, filled_like, insert_axes, reshape, shuffle, sizes_of
+from symgraph.ops.views import (
+    Broadcast,
+    Iota,
+    filled_like,
+    insert_axes,
+    positions,
+    reshape,
+    shuffle,
+    sizes_of,
+)
 from symgraph.tensor.creation import eye, tri, zeros
 from symgraph.tensor.cumulative import cumsum
 from symgraph.tensor.elementwise import cast
@@ -142,9 +151,13 @@ def _matrix_sizes(x: Variable) -> tuple[Variable, Variable]:
 
 
 def fill_diagonal(a: Any, val: Any, offset: Any = 0) -> Variable:
-    """A copy of the matrix `a` with the scalar `val` on its diagonal, or on one that far above it."""
+    """A copy of `a` with the scalar `val` where all indices are equal, or for a matrix, `offset` above."""
     x = as_variable(a)
-    return scalar.Switch(eye(*_matrix_sizes(x), offset, "bool"), convert(as_variable(val), x.dtype), x)
+    rows, columns = _matrix_sizes(x)
+    on_diagonal = eye(rows, columns, offset, "bool")
+    for axis, size in enumerate(sizes_of(x)[:-2]):
+        on_diagonal &= scalar.Eq(positions(size, axis, x.ndim), positions(rows, x.ndim - 2, x.ndim))
+    return scalar.Switch(on_diagonal, convert(as_variable(val), x.dtype), x)
 
 
 def tril(m: Any, k: Any = 0) -> Variable:

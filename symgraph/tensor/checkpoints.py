@@ -6,9 +6,9 @@ from typing import Any
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import as_size, as_variable
 from symgraph.ops.host import Assert
-from symgraph.ops.views import SpecifyShape, reshape, sizes_of
-from symgraph.tensor.arranging import pad
-from symgraph.tensor.control import Updates, listed, reduce, scan
+from symgraph.ops.scalar import Maximum, Switch
+from symgraph.ops.views import Iota, SpecifyShape, reshape, sizes_of
+from symgraph.tensor.control import Updates, listed, reduce, scan, step_results
 
 
 def scan_checkpoints(
@@ -21,9 +21,9 @@ def scan_checkpoints(
     save_every_N: int = 10,
     padding: bool = True,
 ) -> tuple[Any, Updates]:
-    """`scan` without taps, giving each output after every `save_every_N` steps only.
+    """`scan` without taps, giving each output after every `save_every_N` steps only, and after the last.
 
-    With `padding`, the sequences are lengthened with zeros to a multiple of that, and those steps run too.
+    Without `padding`, `save_every_N` must divide the number of steps.
     """
     if any(isinstance(item, dict) for item in (*listed(sequences), *listed(outputs_info))):
         raise rejection("scan_checkpoints takes no taps")
@@ -33,20 +33,27 @@ def scan_checkpoints(
     steps = sizes_of(given[0])[0] if n_steps is None else as_size(n_steps)
     blocks = -(-steps // save_every_N)
     lacking = blocks * save_every_N - steps
+    if not padding:
+        check = Assert("without padding, save_every_N must divide the steps", "ValueError")
+        blocks = check(blocks, lacking <= 0)
+    # Blocks have one length, so the last begins with idle steps, which read real items and change no state.
+    slots, last = reshape(Iota()(blocks * save_every_N), [blocks, save_every_N]), (blocks - 1) * save_every_N
+    places = Switch(slots < last, slots, Maximum(slots - lacking, last))
+    is_idle = (slots >= last) & (slots < last + lacking)
 
-    def in_blocks(x: Variable) -> Variable:
-        x = SpecifyShape((0,))(x, steps)
-        if not padding:
-            x = Assert("without padding, save_every_N must divide the steps", "ValueError")(x, lacking <= 0)
-        x = pad(x, [(0, lacking), *[(0, 0)] * (x.ndim - 1)])
-        return reshape(x, [blocks, save_every_N, *sizes_of(x)[1:]])
+    def step(idle: Variable, *arguments: Variable) -> tuple[list[Variable], Updates]:
+        outputs, updates, stops = step_results(fn(*arguments))
+        if stops:
+            raise rejection("scan_checkpoints takes no until")
+        states = iter(arguments[len(given) :])
+        for position, start in enumerate(starts[: len(outputs)]):
+            if start is not None:
+                outputs[position] = Switch(idle, next(states), outputs[position])
+        return outputs, {x: Switch(idle, x, new) for x, new in updates.items()}
 
     def block(*arguments: Variable) -> tuple[Any, Updates]:
-        states = iter(arguments[len(given) :])
+        states = iter(arguments[1 + len(given) :])
         firsts = [None if start is None else next(states) for start in starts]
-        return reduce(fn, arguments[: len(given)], firsts, non_sequences, n_steps=save_every_N)
+        return reduce(step, arguments[: 1 + len(given)], firsts, non_sequences)
 
-    if not given:  # there is nothing to pad, so the steps must come out even
-        check = Assert("without sequences, save_every_N must divide n_steps", "ValueError")
-        blocks = check(blocks, lacking <= 0)
-    return scan(block, [in_blocks(x) for x in given], starts, n_steps=blocks, name=name)
+    return scan(block, [is_idle, *(SpecifyShape((0,))(x, steps)[places] for x in given)], starts, name=name)

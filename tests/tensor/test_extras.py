@@ -254,6 +254,37 @@ def test_checkpoints_give_every_third_step_and_the_same_gradient():
     assert_close([sparse, sparse_slope], [whole, slope])
 
 
+@pytest.mark.parametrize("steps", [2, 7])
+def test_checkpoints_end_with_a_shorter_block(steps):
+    x, count = T.dvector(), sg.shared(0)
+
+    def step(item, h):
+        return [h * item + 1, h - item], {count: count + 1}
+
+    (whole, other), _ = sg.scan(step, x, [x[0], None])
+    (kept, kept_other), updates = sg.scan_checkpoints(step, x, [x[0], None], save_every_N=3)
+    ends = [*range(2, steps - 1, 3), steps - 1]
+    f = sg.function(
+        [x],
+        [whole[ends], other[ends], T.grad(whole[-1], x), kept, kept_other, T.grad(kept[-1], x)],
+        updates=updates,
+    )
+    results = f(np.linspace(0.5, 1.5, steps))
+    assert_close(results[3:], results[:3])
+    assert count.get_value() == steps
+    assert (
+        sg.scan_checkpoints(lambda h: 2 * h, None, 1.0, n_steps=steps, save_every_N=3)[0][-1].eval()
+        == 2**steps
+    )
+
+
+def test_the_diagonal_of_a_cube_has_all_indices_equal():
+    cube = np.zeros((3, 3, 3))
+    filled = run(lambda x: T.fill_diagonal(x, 9), cube)
+    np.fill_diagonal(cube, 9)
+    assert_close(filled, cube)
+
+
 def attention(x, w):
     def step(t, item, h):
         seen = T.tanh(x[: t + 1] @ w).mean(axis=0) * h + item
