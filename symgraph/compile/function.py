@@ -156,11 +156,7 @@ class Function:
             value = values.get(position, default)
             if value is None:
                 raise TypeError(f"input {position}, {option.variable}, has no value")
-            arrays.append(convert(value, option.variable, option.allow_downcast))
-            if option.strict and getattr(value, "dtype", None) != option.variable.dtype:
-                raise TypeError(
-                    f"{option.variable} is strict, and takes only an array of {option.variable.dtype}"
-                )
+            arrays.append(convert(value, option.variable, option.allow_downcast, option.strict))
         return arrays
 
     @property

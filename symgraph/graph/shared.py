@@ -36,7 +36,7 @@ class SharedVariable(Variable):
 
     def set_value(self, new_value: Any, borrow: bool = False) -> None:
         """Replace the value, of any shape that the type allows. With `borrow`, keep the array if possible."""
-        array = convert(new_value, self, downcast=None)
+        array = convert(new_value, self, vars(self).get("allow_downcast"), vars(self).get("strict", False))
         borrowed = borrow and array is new_value and array.flags.writeable
         self.cell[:] = array if borrowed else aligned_copy(array), bool(borrowed)
 
@@ -61,6 +61,8 @@ def shared(
         shape = (None,) * array.ndim
     variable = SharedVariable(TensorType(array.dtype, broadcastable, shape=shape), name)
     variable.set_value(array, borrow)
+    options = {"strict": strict, "allow_downcast": allow_downcast}  # as attributes, which pickles keep
+    vars(variable).update({option: True for option, is_set in options.items() if is_set})
     return variable
 
 
@@ -72,7 +74,7 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
-def convert(value: Any, variable: Variable, downcast: bool | None) -> Array:
+def convert(value: Any, variable: Variable, downcast: bool | None, strict: bool = False) -> Array:
     """`value` as an aligned C array of the variable's type, with no loss unless `downcast` allows it.
 
     Python numbers and lists have no dtype of their own, so their floats round to any float type.
@@ -87,6 +89,8 @@ def convert(value: Any, variable: Variable, downcast: bool | None) -> Array:
         raise TypeError(f"{variable} has {variable.ndim} axes, but its value has shape {array.shape}")
     if not variable.type.admits(array.shape):
         raise ValueError(f"{variable} is {variable.type}, but its value has shape {array.shape}")
+    if strict and getattr(value, "dtype", None) != variable.dtype:
+        raise TypeError(f"{variable} is strict, and takes only an array of {variable.dtype}")
     if array.dtype != variable.dtype:
         with np.errstate(all="ignore"):
             converted = array.astype(variable.dtype, order="C")

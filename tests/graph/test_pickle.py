@@ -125,3 +125,12 @@ def test_a_default_update_that_shares_nodes_with_the_graph(duplicate):
     state.default_update = doubled + 1
     f = sg.function([], duplicate([T.neg(doubled), doubled]))
     assert [f(), f()] == [[-2, 2], [-6, 6]]
+
+
+def test_a_shared_variable_keeps_its_rule_for_new_values():
+    made = [sg.shared(np.zeros(1, "float32"), allow_downcast=True), sg.shared(np.zeros(1), strict=True)]
+    lenient, strict = pickle.loads(pickle.dumps(made))
+    lenient.set_value(np.array([0.1]))
+    assert lenient.get_value() == np.float32(0.1)
+    with pytest.raises(TypeError, match="is strict"):
+        strict.set_value([0.1])
