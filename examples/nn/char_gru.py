@@ -47,6 +47,7 @@ def main():
     parser.add_argument("--temperature", type=float, default=0.6)
     parser.add_argument("--run-dir", type=Path, help="by default a folder in runs/ for this text and net")
     options = parser.parse_args()
+    sys.stdout.reconfigure(errors="replace")  # a sample that the terminal cannot show must not end the run
 
     try:
         text = options.text.read_text(options.encoding) if options.text else "\n".join(topics.values())

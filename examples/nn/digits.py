@@ -18,14 +18,11 @@ import numpy as np
 from symgraph import nn
 
 
-def read_idx(folder, pattern, axes):
+def read_idx(path, axes):
     """An IDX file is two zero bytes, 8 for unsigned bytes, the number of axes, their sizes, and the data."""
-    paths = sorted(x for x in folder.rglob("*") if x.is_file() and re.search(pattern, x.name.lower()))
-    if not paths:
-        raise ValueError(f"{folder} has no file with a name like {pattern}")
-    path = paths[0]
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        data = path.read_bytes()
+        data = gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
         if data[:4] != bytes([0, 0, 8, axes]):
             raise ValueError("it starts with other bytes")
         return np.frombuffer(data, "uint8", offset=4 + 4 * axes).reshape(np.frombuffer(data, ">u4", axes, 4))
@@ -33,14 +30,24 @@ def read_idx(folder, pattern, axes):
         raise ValueError(f"{path} is not a whole IDX file of bytes with {axes} axes: {error}") from None
 
 
+def find_idx(folder, part, kind, axes):
+    """Downloads often hold a file twice, packed and unpacked. Two that differ are two data sets."""
+    pattern = f"[^.]*({part}).{kind}"
+    paths = sorted(x for x in folder.rglob("*") if x.is_file() and re.match(pattern, x.name.lower()))
+    if not paths:
+        raise ValueError(f"{folder} has no file with a name like {part.split('|')[0]}-{kind}-idx{axes}-ubyte")
+    array = read_idx(paths[0], axes)
+    for other in paths[1:]:
+        if not np.array_equal(read_idx(other, axes), array):
+            raise ValueError(f"{paths[0]} and {other} differ: name a folder that holds one data set")
+    return array
+
+
 def idx_folder(folder):
     """Training and test sets, each as (count, 1, height, width) images from 0 to 1, and labels."""
     return [
-        (
-            read_idx(folder, f"^[^.]*{part}.images", 3)[:, None] / np.float32(255),
-            read_idx(folder, f"^[^.]*{part}.labels", 1),
-        )
-        for part in ("train", "(t10k|test)")
+        (find_idx(folder, part, "images", 3)[:, None] / np.float32(255), find_idx(folder, part, "labels", 1))
+        for part in ("train", "t10k|test")
     ]
 
 

@@ -45,12 +45,16 @@ def test_idx_files_are_read_under_their_usual_names(run, tmp_path):
     (tmp_path / "raw/train-images-idx3-ubyte.gz").write_bytes(gzip.compress(images))
     (tmp_path / "TRAIN-LABELS.IDX1-UBYTE").write_bytes(idx(labels))
     (tmp_path / "t10k-images.idx3-ubyte").write_bytes(images)
+    (tmp_path / "raw/t10k-images-idx3-ubyte.gz").write_bytes(images)  # a browser has unpacked it
     arguments = "digits.py", "--data", tmp_path, "--rate", 0.1
     with pytest.raises(SystemExit, match="has no file with a name like"):
         run(*arguments)
     (tmp_path / "emnist-test-labels-idx1-ubyte").write_bytes(idx(labels))
     with sg.config.change_flags(mode="numpy"):
         assert run(*arguments).endswith("test accuracy 100.00%\n")
+    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(images[:-1] + b"\x01")
+    with pytest.raises(SystemExit, match="differ: name a folder that holds one data set"):
+        run(*arguments)
     (tmp_path / "t10k-images.idx3-ubyte").write_bytes(images[:-1])
     with pytest.raises(SystemExit, match=r"t10k-images.idx3-ubyte is not a whole IDX file"):
         run(*arguments)
