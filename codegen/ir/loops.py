@@ -62,6 +62,27 @@ class When:
 
 
 @dataclass(frozen=True)
+class If:
+    """Run the body in the threads of a GPU's block for which the condition holds."""
+
+    condition: Expr
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Define:
+    """Give the counter one value, for the rest of the enclosing body: a GPU's threads stand in for a loop."""
+
+    counter: Index | Symbol
+    value: Size
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Wait for every thread of a GPU's block, and see what they have written."""
+
+
+@dataclass(frozen=True)
 class Call:
     """Call a Python function on arrays, each a buffer, an offset and a shape."""
 
@@ -161,7 +182,7 @@ class Fail:
 
 
 _Control: TypeAlias = Loop | StopIf | When | Scope | Poll | Kernel | Fail | Call
-Statement: TypeAlias = _Control | Let | Store | Reset | Accumulate | Product
+Statement: TypeAlias = _Control | Let | Store | Reset | Accumulate | Product | If | Define | Barrier
 
 
 @dataclass(frozen=True)
@@ -180,7 +201,7 @@ def read(buffer: Buffer, offset: Size, when: tuple[Expr, ...] = ()) -> Expr:
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | Scope | Kernel | When):
+        if isinstance(statement, Loop | Scope | Kernel | When | If):
             yield from walk(statement.body)
 
 
@@ -191,6 +212,6 @@ def expressions(statement: Statement) -> tuple[Expr, ...]:
             return values
         case Store(offset=offset, value=value):
             return (value,) if isinstance(offset, int) else (value, *offset.lookups)
-        case Accumulate(value=value) | StopIf(value):
+        case Accumulate(value=value) | StopIf(value) | If(value):
             return (value,)
     return ()

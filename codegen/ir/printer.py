@@ -81,6 +81,13 @@ def _statements(body: Sequence[loops.Statement], names: _Names) -> Iterator[str]
             case loops.When(buffer, inner):
                 yield f"if {buffer.name}:"
                 yield from ("    " + line for line in _statements(inner, names))
+            case loops.If(condition, inner):
+                yield f"if {names.text[condition]}:"
+                yield from ("    " + line for line in _statements(inner, names))
+            case loops.Define(counter, value):
+                yield f"{counter} = {value}"
+            case loops.Barrier():
+                yield "barrier"
             case loops.StopIf(condition):
                 yield f"stop if {names.text[condition]}"
             case loops.Call(_, arrays):

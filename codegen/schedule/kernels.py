@@ -17,6 +17,27 @@ from codegen.schedule.vectorize import Range, Sink, arrange, is_safe, simple_nes
 from codegen.target import Target
 
 
+def stored_writes(
+    nest: Nest, homes: dict[Stage, Home], views: dict[Stage, View]
+) -> Iterator[tuple[Task, tuple[Size, ...], Expr]]:
+    """What a nest puts in memory, and where, in terms of buffers. Its own values pass straight to readers."""
+    forwarded: dict[tuple[Stage, tuple[Size, ...]], Expr] = {}
+
+    def to_read(load: Expr) -> Expr:
+        if (load.source, load.at) in forwarded:
+            return forwarded[load.source, load.at]
+        view = views[load.source]
+        return read(view.buffer, view.offset(load.at), load.args)
+
+    rewrite = Rewriter(on_load=to_read)
+    for task in nest.tasks:
+        for at, value in task.rewritten(rewrite):
+            if task.combine is None and not task.is_commit:
+                forwarded[task.stage, at] = value
+            if homes[task.stage] is not Home.REGISTER:
+                yield task, at, value
+
+
 class KernelBuilder:
     def __init__(
         self, group: Group, homes: dict[Stage, Home], views: dict[Stage, View], target: Target
@@ -59,23 +80,11 @@ class KernelBuilder:
         ranges = [self._range(counter, first.row) for counter in first.loops]
         if first.is_product:
             return self._product(first, ranges)
-        forwarded: dict[tuple[Stage, tuple[Size, ...]], Expr] = {}
-
-        def to_read(load: Expr) -> Expr:
-            if (load.source, load.at) in forwarded:
-                return forwarded[load.source, load.at]
-            view = self.views[load.source]
-            return read(view.buffer, view.offset(load.at), load.args)
-
-        rewrite, owners, sinks = Rewriter(on_load=to_read), [], []
-        for task in nest.tasks:
-            for at, value in task.rewritten(rewrite):
-                if task.combine is None and not task.is_commit:
-                    forwarded[task.stage, at] = value
-                if self.homes[task.stage] is not Home.REGISTER:
-                    view, combine = self._written(task), None if task.combine == "last" else task.combine
-                    sinks.append(Sink(view.buffer, view.offset(at), value, combine, task.base is not None))
-                    owners.append(task)
+        owners, sinks = [], []
+        for task, at, value in stored_writes(nest, self.homes, self.views):
+            view, combine = self._written(task), None if task.combine == "last" else task.combine
+            sinks.append(Sink(view.buffer, view.offset(at), value, combine, task.base is not None))
+            owners.append(task)
         if not sinks or any(loop.trips == 0 for loop in ranges):
             return []
         arranged = arrange(ranges, sinks, self.target)
