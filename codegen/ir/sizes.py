@@ -296,7 +296,9 @@ def estimate(size: Size) -> int:
         return size
     guess = replace(size, lambda atom: atom.typical if isinstance(atom, Symbol) else LARGE)
     assert isinstance(guess, int)
-    return guess if guess > 1 else LARGE
+    # A difference of two symbols is seldom as small as it looks, but a block of "at least one" long row is.
+    is_at_least_one = guess == 1 and isinstance(size, Call) and size.op == "max"
+    return guess if guess > 1 or is_at_least_one else LARGE
 
 
 def stride(size: Size, along: Index) -> Size | None:

@@ -7,7 +7,7 @@ changes a bit.
 from collections import defaultdict
 from dataclasses import replace
 
-from codegen.ir.loops import CHUNK, THREADS, WORKER, Buffer, Loop, Poll, Statement, read
+from codegen.ir.loops import CHUNK, THREADS, WORKER, Buffer, Loop, Poll, Product, Scope, Statement, read, walk
 from codegen.ir.sizes import Index, Size, Symbol, ceiling, estimate, index, indices, maximum, minimum, volume
 from codegen.ir.stages import identity, loops_of
 from codegen.schedule.cost import elements
@@ -23,6 +23,7 @@ _MAX_CHUNKS = 64
 _MAX_PARTIALS, _MAX_PARTIAL_BYTES, _ROWS_PER_PARTIAL = 32, 96 << 20, 64
 _FEW_VALUES = 16
 _POLLED_WORK = 1 << 26
+_STRIP_WORK = 1 << 22
 
 
 class Blocks:
@@ -118,7 +119,8 @@ class Blocks:
     def over_chunk(self, body: list[Statement], interruptible: bool) -> list[Statement]:
         """Run `body` on each block of the present chunk."""
         if interruptible and (not isinstance(self.work, int) or self.work > _POLLED_WORK):
-            body = [Poll(self.row_work * self.block), *body]
+            work = self.row_work * self.block
+            body = [Poll(work), *(self._with_polls(statement, work) for statement in body)]
         start = 0 if self.chunks == 1 else CHUNK * self.chunk_rows
         stop = self.rows if self.chunks == 1 else minimum(start + self.chunk_rows, self.rows)
         if not self.span_start:
@@ -129,6 +131,25 @@ class Blocks:
             *self.chunk_start,
             Loop(span, start, stop, (*self.span_start, blocks, *self.span_end), length),
         ]
+
+    def _with_polls(self, statement: Statement, work: Size) -> Statement:
+        """A block can take minutes, as one item of a batch of sweeps does: cut its outer loops into strips."""
+        if estimate(work) <= _STRIP_WORK:
+            return statement
+        if isinstance(statement, Scope):
+            return Scope(tuple(self._with_polls(x, work) for x in statement.body))
+        if not (
+            isinstance(statement, Loop) and any(isinstance(x, Loop | Product) for x in walk(statement.body))
+        ):
+            return statement
+        extent, step = statement.stop if statement.start == 0 else self.block, statement.step
+        each = maximum(work // maximum(ceiling(extent, step), 1), 1)
+        loop = replace(statement, body=tuple(self._with_polls(x, each) for x in statement.body))
+        if loop.start != 0 or step != loop.lanes:
+            return loop
+        first, length = Symbol("strip"), maximum(_STRIP_WORK // each, 1) * step
+        strip = replace(loop, start=first, stop=minimum(first + length, extent))
+        return Loop(first, 0, extent, (Poll(minimum(work, each + _STRIP_WORK)), strip), length)
 
     def combine_partials(self) -> list[Statement]:
         return [

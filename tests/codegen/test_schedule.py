@@ -315,3 +315,12 @@ def test_a_conv_net_keeps_its_channels_last_between_layers(rng):
     assert not re.search(
         r"tanh_\d+\w*\[[^\]]*\b144\*", f.explain("loops")
     )  # the stride of a channel in C order
+
+
+def test_a_symbolic_row_sum_puts_its_lanes_along_the_row(rng):
+    """A block of long rows holds one, so lanes across the rows would all be idle but one."""
+    x = rng.random(50)
+    f = compiled(lambda x: T.tanh(x[:, None] - x).sum(axis=1), x, symbolic=True)
+    f(x)
+    (vector_loop,) = (line for line in f.explain("loops").splitlines() if "lanes" in line)
+    assert "for j in 0 .. n0" in vector_loop
