@@ -113,8 +113,11 @@ class Module:
         }
         count = max(1, min(most, len(texts), sum(effort.values()) // _SMALLEST_PIECE))
         pieces: list[dict[str, str]] = [{} for _ in range(count)]
+        totals = [0] * count
         for name in sorted(texts, key=lambda name: -effort[name]):
-            min(pieces, key=lambda piece: sum(effort[other] for other in piece))[name] = texts[name]
+            lightest = totals.index(min(totals))
+            pieces[lightest][name] = texts[name]
+            totals[lightest] += effort[name]
         return [self._source(piece) for piece in pieces]
 
     def __str__(self) -> str:

@@ -41,7 +41,7 @@ def _top_level(body: Sequence[Statement]) -> Iterator[Statement]:
 class _ProgramEmitter(KernelEmitter):
     def __init__(self, b: Builder, layout: Frame, calls: list[loops.Call], timed: list[Statement]) -> None:
         super().__init__(b, layout, b.parameters[0])
-        self.calls = calls
+        self.call_numbers = {id(call): number for number, call in enumerate(calls)}
         self.timed_rows = {id(statement): row for row, statement in enumerate(timed)}
         self.scratch = float_mode.scratch_word(b)
         self.timespec = b.emit("alloca [2 x i64]", "ptr") if timed else NULL
@@ -147,7 +147,7 @@ class _ProgramEmitter(KernelEmitter):
         float_mode.set_mode(b, self.scratch, b.item(words, frame.CALLERS_FLOAT_MODE))
         self.flushing = None
         lock = b.call("PyGILState_Ensure", "int32")
-        number = next(n for n, other in enumerate(self.calls) if other is call)
+        number = self.call_numbers[id(call)]
         b.module.declarations["PyObject_CallFunction"] = "declare ptr @PyObject_CallFunction(ptr, ptr, ...)"
         arguments = [b.item(words, frame.HOST, "ptr"), b.module.text("two_integers", "LL"), constant(number)]
         listed = ", ".join(map(str, [*arguments, b.convert("ptrtoint", self.call_words, "int64")]))

@@ -6,6 +6,7 @@ tasks may depend on each other only within a row. A group of small tasks has no 
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from codegen.ir.expr import Expr, Rewriter, postorder
@@ -16,7 +17,9 @@ from codegen.schedule.tasks import Task, Write
 
 _MAX_SINKS = 24  # more would spill the accumulators
 _MAX_NEST_COST = 1500
+_MAX_TASKS = 4 * _MAX_SINKS  # of a nest, commits included
 _MAX_NESTS = 32  # LLVM is slow on long functions
+_MAX_CANDIDATES = 256  # of the tasks that are ready when a group opens; trying all is quadratic
 _LONG_WORK = 1 << 30  # long enough that Ctrl-C should be able to stop it
 _WORTH_KEEPING = 16
 
@@ -31,6 +34,7 @@ class Nest:
             task.loops == first.loops
             and task.row is first.row
             and not (task.is_product or first.is_product or task.base or first.base)
+            and len(self.tasks) < _MAX_TASKS
             and (
                 task.is_commit
                 or sum(len(member.writes) for member in self.tasks) + len(task.writes) <= _MAX_SINKS
@@ -48,6 +52,8 @@ class Group:
         default_factory=dict
     )  # the nest and the task behind each stage
     read: dict[Stage, list[tuple[int, Task, Expr]]] = field(default_factory=lambda: defaultdict(list))
+    committed: set[Stage] = field(default_factory=set)
+    can_fail: bool = False  # it computes a check, so it must write no state
 
     @property
     def tasks(self) -> list[Task]:
@@ -57,7 +63,7 @@ class Group:
         """`task`, perhaps divided along another loop, if its rows depend on no other row of this group."""
         if any(check in self.made for check in task.checks):
             return None
-        if task.is_commit and any(other.is_commit and other.stage is task.stage for other in self.tasks):
+        if task.is_commit and (self.can_fail or task.stage in self.committed):
             return None
         if self.rows is None:
             return task
@@ -100,7 +106,9 @@ class Group:
         if position == len(self.nests):
             self.nests.append(Nest([]))
         self.nests[position].tasks.append(task)
-        if not task.is_commit:
+        if task.is_commit:
+            self.committed.add(task.stage)
+        else:
             self.made[task.stage] = position, task
         for load in task.loads:
             self.read[load.source].append((position, task, load))
@@ -119,11 +127,10 @@ def fuse(
 ) -> list[Group]:
     """Greedy list scheduling: fill a group with every ready task that fits, then open the next."""
     graph = _Dependencies(tasks, updates, checks, parallel_work)
-    waiting_for = {task: len(needs) for task, needs in graph.needs.items()}
-    ready = [graph.entry(task) for task, count in waiting_for.items() if count == 0]
+    backlog = sorted(graph.entry(task) for task, count in graph.waiting_for.items() if count == 0)
     groups: list[Group] = []
-    while ready:
-        heapq.heapify(ready)
+    while backlog:
+        ready = [heapq.heappop(backlog) for _ in range(min(len(backlog), _MAX_CANDIDATES))]
         first = ready[0][-1]
         group = Group(
             None if graph.is_small(first) or first.row is None else first.row.extent, first.stage.when
@@ -138,13 +145,13 @@ def fuse(
                 continue
             for member in members:
                 group.add(member, member.stage if member.is_commit else graph.overwrites.get(member.stage))
-            for dependent in graph.dependents[task]:
-                waiting_for[dependent] -= 1
-                if waiting_for[dependent] == 0:
-                    heapq.heappush(ready, graph.entry(dependent))
-        ready += refused
+            group.can_fail |= task in graph.checks
+            for dependent in graph.released_by(task):
+                heapq.heappush(ready, graph.entry(dependent))
+        for entry in (*ready, *refused):
+            heapq.heappush(backlog, entry)
         groups.append(_with_costly_values_kept(group) if keeps_values else group)
-    assert not any(waiting_for.values())
+    assert not any(graph.waiting_for.values())
     return groups
 
 
@@ -194,21 +201,37 @@ class _Dependencies:
                     readers[source][task] = None
         # Whatever can fail or be interrupted comes before the first write to the state.
         long = [x for x in self.needs if not x.is_commit and (x.stage.region or self.work(x) >= _LONG_WORK)]
+        self.checks = {makers[check] for check in checks}
+        self.before_commits = {*long, *self.checks}
+        self.commits = [task for task in tasks if task.is_commit]
         previous: dict[Stage, Task] = {}
         self.dependents: dict[Task, list[Task]] = defaultdict(list)
         for task, needs in self.needs.items():
             if task.is_commit:
-                needs.update(dict.fromkeys([*readers[task.stage], *long, previous.get(task.stage, task)]))
+                needs.update(dict.fromkeys([*readers[task.stage], previous.get(task.stage, task)]))
                 needs.pop(task, None)
                 previous[task.stage] = task
             for source in needs:
                 self.dependents[source].append(task)
+        self.waiting_for = {
+            task: len(needs) + bool(task.is_commit and self.before_commits)
+            for task, needs in self.needs.items()
+        }
         # Tasks that only feed results wait, so that they find others to fuse with and can write in place.
         self.is_final: dict[Task, bool] = {}
         for task in reversed(self.needs):
             users = [user for stage in task.results for user in readers[stage] if not task.is_commit]
             self.is_final[task] = all(self.is_final[x] and not (x.combine or x.stage.region) for x in users)
-        self.is_final.update({makers[check]: False for check in checks})
+        self.is_final.update(dict.fromkeys(self.checks, False))
+
+    def released_by(self, task: Task) -> Iterator[Task]:
+        """The tasks that become ready now that `task` is scheduled."""
+        opens_commits = self.before_commits == {task}
+        self.before_commits.discard(task)
+        for dependent in (*self.dependents[task], *(self.commits if opens_commits else ())):
+            self.waiting_for[dependent] -= 1
+            if self.waiting_for[dependent] == 0:
+                yield dependent
 
     def work(self, task: Task) -> int:
         return sum(estimate(member.work) for member in (*self.streams[task], task))

@@ -121,7 +121,7 @@ class Scheduler:
                 source: reason for source, reason in _stored_for(stage).items() if source not in stored
             }
         placement = place(stored)
-        tasks = shape_tasks(placement) + commits(updates, in_place, tuple(program.checks))
+        tasks = shape_tasks(placement) + commits(updates, in_place)
         self.reasons |= placement.reasons
         return fuse(tasks, updates, list(program.checks), self.target.parallel_work, self.keeps_costly_values)
 

@@ -61,13 +61,11 @@ def _unrolled_tasks(placement: Placement) -> list[Task]:
     return tasks[::-1]
 
 
-def commits(
-    updates: dict[Stage, Stage], scatters: dict[Stage, list[Stage]], checks: tuple[Stage, ...]
-) -> list[Task]:
+def commits(updates: dict[Stage, Stage], scatters: dict[Stage, list[Stage]]) -> list[Task]:
     """The tasks that write the cells. A copy that fuses with its value's own task is an update in place."""
     writes = [(cell, copy_of(value)) for cell, value in updates.items()]
     writes += [(cell, scatter) for cell, chain in scatters.items() for scatter in chain]
-    return [replace(task_for(cell, definition), is_commit=True, checks=checks) for cell, definition in writes]
+    return [replace(task_for(cell, definition), is_commit=True) for cell, definition in writes]
 
 
 def task_for(stage: Stage, definition: Stage, is_product: bool = False, is_thin: bool = False) -> Task:

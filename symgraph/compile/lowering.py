@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from codegen.ir.expr import Expr, const, select, value_of
@@ -92,19 +93,22 @@ class Lowering:
                 self.families[key].stages_for(members[key]) if key in self.families else [self._stage(node)]
             )
             self.stages.update(zip(members[key], stages, strict=True))
-            for stage in in_order([*stages, *list(self.checks)[checks:]], known) if is_lazy else ():
+            for stage in in_order([*stages, *_newest(self.checks, checks)], known) if is_lazy else ():
                 known.add(stage)
                 stage.when = self.when if stage.body or stage.region else None
         return [self.stages[node] for node in outputs]
 
     def _condition(self, path: Path, known: set[Stage]) -> Stage | None:
-        if path not in self.conditions:
-            (condition, taken), outer = path[-1], self._condition(path[:-1], known)
+        missing = [path]
+        while missing[-1] not in self.conditions:
+            missing.append(missing[-1][:-1])
+        for part in reversed(missing[:-1]):
+            (condition, taken), outer = part[-1], self.conditions[part[:-1]]
             holds = self.load(condition, ()) if taken else ~self.load(condition, ())
             stage = elementwise(
                 f"branch_{len(self.conditions)}", (), outer.load(()) & holds if outer else holds
             )
-            self.conditions[path], stage.origin = stage, str(condition.origin)
+            self.conditions[part], stage.origin = stage, str(condition.origin)
             known.add(stage)
         return self.conditions[path]
 
@@ -163,6 +167,10 @@ class Lowering:
         self.checks[stage], stage.origin = len(self.failures), str(node.origin)
         self.failures.append(lambda value: self.error(problem(value), node))
         return stage
+
+
+def _newest(checks: dict[Stage, int], older: int) -> list[Stage]:
+    return list(islice(reversed(checks), len(checks) - older))
 
 
 def _by_family(nodes: Sequence[Variable]) -> dict[Any, list[Variable]]:
