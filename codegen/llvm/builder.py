@@ -154,8 +154,10 @@ class Builder:
         self.block, self.count = "start", 0
 
     def __str__(self) -> str:
-        header = self.header + " noinline optnone" * self.is_cold + " {"
-        return "\n".join([header, *(line for piece in self.pieces for line in piece), "}"])
+        body = "\n".join(line for piece in self.pieces for line in piece)
+        # In its hurry, LLVM 22 aborts on some constant masks that it has no mask registers for.
+        hurries = self.is_cold and (self.target.free_masks or " x i1>" not in body)
+        return f"{self.header}{' noinline optnone' * hurries} {{\n{body}\n}}"
 
     def cut(self) -> list[str]:
         """The lines so far. Appending to them later puts an instruction at this point."""

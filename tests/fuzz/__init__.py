@@ -1,0 +1,1 @@
+"""Random whole programs, compiled under random conditions, against the NumPy mode."""

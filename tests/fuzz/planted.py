@@ -1,0 +1,65 @@
+"""Show that the search can fail: plant each of these bugs in a copy of the source, and look for it."""
+
+import itertools
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+_BATCHES = 8
+
+# For each: the file, the right text and the wrong one.
+BUGS = {
+    "a tail mask one lane too long": ("codegen/llvm/builder.py", "int(lane < count)", "int(lane <= count)"),
+    "a sum that ignores its tail mask": (
+        "codegen/llvm/emitter.py",
+        "b.select(self.mask, new, old) if self.mask and old.lanes > 1 else new",
+        "new",
+    ),
+    "swapped axes in a transposed temporary": (
+        "codegen/schedule/memory.py",
+        "[self.shape[axis] for axis in axes]",
+        "self.shape",
+    ),
+    "an update in place while the old value is read": (
+        "codegen/schedule/fusion.py",
+        "position + (not is_pointwise(task, load))",
+        "position",
+    ),
+    "an arena slot reused one kernel early": (
+        "codegen/schedule/memory.py",
+        "last_use[buffer] == position",
+        "last_use[buffer] == position + 1",
+    ),
+    "a maximum that drops NaN": (
+        "codegen/llvm/scalar.py",
+        'return b.select(b.compare(y, "uno", y), y, result)',
+        "return result",
+    ),
+}
+
+
+def batches_to_catch(path, right, wrong):
+    """None if it escapes."""
+    with tempfile.TemporaryDirectory() as folder:
+        for package in ("symgraph", "codegen", "tests"):
+            shutil.copytree(ROOT / package, Path(folder, package))
+        Path(folder, path).write_text((ROOT / path).read_text().replace(right, wrong))
+        seeds = (seed for seed in itertools.count() if seed % 5 != 4)
+        for count, seed in enumerate(itertools.islice(seeds, _BATCHES), 1):
+            command = [sys.executable, "-m", "tests.fuzz", "--batch", str(seed), "--latest", "latest"]
+            process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            if process.returncode < 0 or "AssertionError" in process.stderr:
+                return count
+            process.check_returncode()
+    return None
+
+
+if __name__ == "__main__":
+    found = {}
+    for name, bug in BUGS.items():
+        found[name] = batches_to_catch(*bug)
+        print(f"{name}: {f'caught in batch {found[name]}' if found[name] else 'NOT CAUGHT'}", flush=True)
+    sys.exit(not all(found.values()))

@@ -1,0 +1,315 @@
+"""The steps that a program is made of. Each takes the builder and a value, and gives a new value."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+
+import symgraph as sg
+import symgraph.tensor as T
+from symgraph.ops import scalar
+from symgraph.ops.elemwise import ROWS, Kind
+from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
+
+_SMOOTH = [op for op in ROWS.values() if op.kind is Kind.FLOAT and all(op.derivatives) and "Zero" not in op.name]
+_KINKED = [scalar.Maximum, scalar.Minimum, scalar.Abs]
+_ROUNDINGS = [scalar.Floor, scalar.Ceil, scalar.Trunc, scalar.Rint, scalar.RoundAway, scalar.Sign]
+_DISCRETE = [op for op in ROWS.values() if op.kind in (Kind.TEST, Kind.BITS, Kind.SHIFT)] + _ROUNDINGS
+
+
+def arithmetic(b, x):
+    if b.one_in(4):
+        k = b.pick([2, 0.5, -1, 1, 0, 3])
+        return b.apply(b.pick([lambda v: v * k, lambda v: k - v, lambda v: v + k, T.neg, T.sqr]), x)
+    return b.apply(b.pick([T.mul, T.add, T.sub]), *b.pick([lambda *p: p, lambda *p: p[::-1]])(x, b.partner(x)))
+
+
+def smooth(b, x):
+    op, x = b.pick([T.tanh, T.exp, "div", "pow", "div"] if b.one_in(2) else _SMOOTH), b.floating(x)
+    if op in ("div", "pow"):
+        y, k = b.floating(b.partner(x)), b.pick([2, -1, 0.5, 3, -2, 1.5])
+        return b.apply(lambda u, v: u / (1 + v * v) if op == "div" else (1.5 + T.sin(u)) ** k, x, y, rounds=True)
+    if op in (T.tanh, T.exp):
+        return b.apply(T.tanh if op is T.tanh else lambda v: T.exp(-v * v), x, rounds=True)
+    low, high = op.domain
+    operands = [x, *(b.floating(b.partner(x)) for _ in op.derivatives[1:])]
+    inside = lambda v: (low + high) / 2 + (high - low) / 2 * T.tanh(v)  # noqa: E731
+    return b.apply(lambda *vs: op(*map(inside, vs)), *operands, rounds=True)
+
+
+def kink(b, x):
+    op = b.pick(_KINKED)
+    return b.kinked(op, x, *(b.partner(x) for _ in op.derivatives[1:]))
+
+
+def discrete(b, x):
+    op = b.pick(_DISCRETE + [scalar.FloorDiv, scalar.Mod, scalar.Pow] * 2)
+    needs_integers = op.kind in (Kind.BITS, Kind.SHIFT, Kind.ARITHMETIC)
+    x = b.exact(x)
+    x = b.apply(lambda v: T.cast(v, b.pick(INTEGERS)), x) if needs_integers and x.is_float else x
+    others = [b.partner(x, x.dtype if needs_integers else None, exact=True) for _ in op.derivatives[1:]]
+    return b.apply(lambda u, *vs: op(u, *(v & 7 if op is scalar.Pow else v for v in vs)), x, *others)
+
+
+def anywhere(b, x):
+    """Any scalar op, in or out of its domain. Adding 0 removes -0.0, whose sign a sum need not keep."""
+    op, x = b.pick([op for op in ROWS.values() if op.name not in ("Digamma", "Switch")]), b.exact(x)
+    others = [b.partner(x, exact=True) for _ in op.derivatives[1:]]
+    return b.apply(lambda *vs: op(*(v + 0 for v in vs)), x, *others, is_final=True)
+
+
+def cast(b, x):
+    dtype = b.pick(FLOATS + INTEGERS + ["bool"] if x.is_exact else FLOATS)
+    return b.apply(lambda v: T.cast(v, dtype), x)
+
+
+def switch(b, x):
+    other, test = b.partner(x), b.pick([lambda v: v > 0, lambda v: v, lambda v: T.eq(v, 1)])
+    return b.apply(lambda c, u, v: T.switch(test(c), u, v), b.partner(x, exact=True), x, other)
+
+
+def reduce(b, x):
+    axes = b.pick([None, [axis for axis in range(x.ndim) if b.one_in(2)], *range(x.ndim), *range(x.ndim)])
+    kind, keep = b.pick([T.sum, T.sum, T.max, T.mean, T.min, T.argmax, T.argmin, T.any, T.all, T.prod]), b.one_in(2)
+    reduced = lambda v: kind(v, axes, keepdims=keep)  # noqa: E731
+    if kind in (T.max, T.min):
+        return b.kinked(reduced, x)
+    if kind in (T.mean, T.prod):
+        if not x.array.size or (kind is T.prod and x.array.size > 2000):
+            raise Unfit
+        function = reduced if kind is T.mean else lambda v: reduced(1 + T.tanh(v) / 64)
+        return b.apply(function, b.floating(x), rounds=True)
+    return b.apply(reduced, x if kind is T.sum else b.exact(x))
+
+
+def normalise(b, x):
+    axis, x = b.axis(x), b.floating(x)
+    choices = [
+        lambda v: T.nnet.softmax(v, axis),
+        lambda v: T.log(T.nnet.softmax(v, axis)),
+        lambda v: T.logsumexp(v, axis),
+        lambda v: (v - v.mean(axis, keepdims=True)) / T.sqrt(1 + v.var(axis, keepdims=True)),
+        lambda v: v / (1 + T.sum(v * v)),
+    ]
+    if not x.array.size:
+        raise Unfit
+    return b.apply(b.pick(choices), x, rounds=True)
+
+
+def pairwise(b, x):
+    if x.ndim not in (1, 2):
+        raise Unfit
+    y = b.operand((b.length(x.shape), *x.shape[1:]), x.dtype)
+    forms = [lambda u, v: u[:, None] - v[None]]
+    if x.ndim == 2:
+        forms += [lambda u, v: T.sqr(u[:, None] - v[None]).sum(axis=2), lambda u, v: u @ v.T]
+    return b.apply(b.pick(forms[::-1]), x, y)
+
+
+def product(b, x):
+    if not x.ndim:
+        raise Unfit
+    batch = x.shape[:-2] if b.one_in(2) else ()
+    columns = () if b.one_in(5) and not batch else (min(b.length(x.shape[:-1]), b.length((*batch, x.shape[-1]))),)
+    if columns and b.one_in(3):
+        y = b.operand((*batch, *columns, x.shape[-1]), x.dtype)
+        return b.apply(lambda u, v: u @ T.swapaxes(v, v.ndim - 1, v.ndim - 2), x, y)
+    return b.apply(lambda u, v: u @ v, x, b.operand((*batch, x.shape[-1], *columns), x.dtype))
+
+
+def view(b, x):
+    axis, order = b.axis(x), b.rng.permutation(x.ndim).tolist()
+    others = [k for k in range(x.ndim) if k != axis]
+    choices = [
+        lambda v: v.transpose(order),
+        lambda v: v.T,
+        lambda v: T.expand_dims(v, axis),
+        lambda v: v.flatten(axis + 1),
+        lambda v: v.T.reshape(v.shape, ndim=v.ndim),
+        lambda v: v.reshape([v.shape[k] for k in order]),
+        lambda v: T.roll(v, b.between(-3, 3), axis),
+        lambda v: T.repeat(v, b.between(0, 3), axis),
+        lambda v: T.tile(v, [1 + (k == axis) for k in range(v.ndim)]),
+        lambda v: T.pad(v, [(b.between(0, 2), 1) if k == axis else (0, 0) for k in range(v.ndim)], b.pick(["constant", "edge", "wrap"])),
+        lambda v: T.broadcast_to(v, [b.length(x.shape), *(v.shape[k] for k in range(v.ndim))]),
+        lambda v: T.diagonal(v, b.between(-2, 2), axis, b.pick(others or [axis])),
+        lambda v: T.tril(v, b.between(-2, 2)),
+        lambda v: v + T.cast(T.shape_padright(T.arange(v.shape[axis]) % 5, v.ndim - 1 - axis), v.dtype),
+        lambda v: T.stack([v.shape[axis], v.size]),
+    ]
+    return b.apply(b.pick(choices), x)
+
+
+def join(b, x):
+    axis = b.axis(x)
+    shapes = [x.shape, (*x.shape[:axis], min(b.length(x.shape), 40), *x.shape[axis + 1 :])]
+    pieces = [b.operand(b.pick(shapes), x.dtype) for _ in range(b.pick([1, 1, 2, 5]))]
+    return b.apply(lambda *vs: T.concatenate(vs, axis), *pieces[:1], x, *pieces[1:])
+
+
+def _key(b, x):
+    """An index expression for `x`, whose parts may be variables."""
+    key, common = [], b.shape(b.pick([1, 1, 2, 0]))
+    if math.prod(common) * math.prod(sorted(max(n, 1) for n in x.shape)[1:]) > MAX_ELEMENTS:
+        common = (3,)
+
+    def bound():
+        if b.one_in(2):
+            return None
+        return b.leaf((), "int64", 6).variable if b.one_in(3) and not b.depth else b.between(-6, 6)
+
+    for length in x.shape[: b.axis(x) + 1]:
+        kind = b.pick(["slice", "array", "all", "array", "number", "mask"])
+        if kind == "array" and length:
+            key.append(b.leaf(common, b.pick(["int64", "int32", "uint8", "int16"]), length).variable)
+        elif kind == "number" and length:
+            key.append(b.between(-length, length - 1))
+        elif kind == "mask" and not b.depth:
+            key.append(b.operand((length,), "bool").variable)
+        else:
+            key.append(slice(bound(), bound(), b.pick([None, -1, 2, -2, 3])) if kind == "slice" else slice(None))
+    return tuple(key)
+
+
+def index(b, x):
+    key = _key(b, x)
+    return b.apply(lambda v: v[key], x)
+
+
+def scatter(b, x):
+    key = _key(b, x)
+    values = b.partner(b.apply(lambda v: v[key], x), x.dtype)
+    write = b.pick([T.inc_subtensor, T.set_subtensor])
+    return b.apply(lambda v, w: write(v[key], w), x, values)
+
+
+def order(b, x):
+    axis = b.axis(x)
+    if b.one_in(2) and x.shape[axis] < 400:
+        return b.apply(lambda v: T.cumsum(v, axis), x)
+    return b.apply(lambda v: b.pick([T.sort, T.argsort])(v, axis), b.exact(x))
+
+
+def convolve(b, x):
+    if x.ndim != 4 or not x.is_float or x.array.size > 20_000:
+        x = b.leaf(tuple(b.pick([1, 2, 5, 9, 17][: 5 if k < 2 else 4]) + 3 * (k > 1) for k in range(4)), b.float)
+    stride = b.between(1, 2), b.between(1, 2)
+    if b.one_in(3):
+        mode, pad = b.pick(["max", "sum"]), (b.between(0, 1),) * 2
+        window = b.between(2, 3), 2
+        return b.kinked(lambda v: T.signal.pool.pool_2d(v, window, True, stride, pad, mode), x)
+    groups = b.pick([g for g in (1, 1, 2) if x.shape[1] % g == 0])
+    filters = b.operand((groups * b.pick([1, 3, 6, 17]), x.shape[1] // groups, b.between(1, 3), b.between(1, 3)), x.dtype)
+    options = {"border_mode": b.pick(["valid", "half", "full"]), "subsample": stride, "num_groups": groups}
+    options |= {"filter_dilation": (1, b.between(1, 2)), "filter_flip": b.one_in(2)}
+    return b.apply(lambda v, w: T.nnet.conv2d(v, w, **options), x, filters)
+
+
+def random(b, x):
+    if b.depth:
+        raise Unfit
+    streams = T.random.RandomStreams(b.between(0, 9))
+    return b.apply(lambda v: v * T.cast(streams.uniform(v.shape, ndim=v.ndim) < 0.5, v.dtype), x)
+
+
+def differentiate(b, x):
+    x = b.floating(x)
+    weights = b.operand(x.shape, x.dtype)
+    sources = [y for y in b.values if y.is_float and y is not x and y.variable in _ancestors(x)]
+    source = b.pick(sources or [x])
+    slope = lambda v, w, s: T.grad(T.sum(v * w), s, disconnected_inputs="ignore")  # noqa: E731
+    return b.apply(slope, x, weights, source, rounds=True)
+
+
+def _ancestors(x):
+    return set(sg.graph.traversal.toposort([x.variable]))
+
+
+def _block(b, *starts):
+    """A few steps from stand-ins for `starts`, that end in the first one's type; as a function of variables."""
+    outer, finals, b.values = b.values, b.finals, list(b.values)
+    b.depth += 1
+    try:
+        stand_ins = [b.known(T.TensorType(x.dtype, shape=(None,) * x.ndim)(), x.array, not x.is_float) for x in starts]
+        first = len(b.values)
+        x = stand_ins[0] if len(starts) == 1 else b.apply(T.add, *stand_ins)
+        for _ in range(b.between(1, 3)):
+            with suppress(Unfit):
+                x = b.pick(INNER_STEPS)(b, x)
+        end = [y for y in [stand_ins[0], *b.values[first:]] if y.shape == starts[0].shape][-1]
+        if end.is_float != starts[0].is_float:
+            raise Unfit
+    finally:
+        b.values, b.finals, b.depth = outer, finals, b.depth - 1
+
+    def block(*variables):
+        result = sg.clone(end.variable, {x.variable: v for x, v in zip(stand_ins, variables, strict=True)})
+        # Halving keeps a rounding error from growing with each step.
+        return T.cast(T.tanh(result / 8) if end.is_float else result, starts[0].dtype)
+
+    return block
+
+
+def branch(b, x):
+    if b.depth > 1:
+        raise Unfit
+    taken, other = _block(b, x), b.pick([lambda v: v, _block(b, x)])
+    condition = b.apply(lambda v: T.sum(v) > 0, b.exact(b.pick(b.values)))
+    return b.apply(lambda c, v: sg.ifelse(c, taken(v), other(v)), condition, x, rounds=x.is_float)
+
+
+def loop(b, x):
+    if b.depth > 1 or x.array.size > 20_000:
+        raise Unfit
+    backwards, last = b.one_in(3), b.one_in(3)
+    if x.ndim and x.shape[0] <= 33 and not b.one_in(3):
+        state = b.operand(x.shape[1:], x.dtype)
+        step = _block(b, state, b.apply(lambda v: v[0], x) if x.shape[0] else state)
+        run = lambda v, h: sg.scan(lambda item, h: step(h, item), v, h, go_backwards=backwards)[0]  # noqa: E731
+    elif b.one_in(3):
+        state, step = x, _block(b, x, x)
+        run = lambda v, h: sg.scan(step, outputs_info={"initial": T.stack([v, h]), "taps": [-2, -1]}, n_steps=3)[0]  # noqa: E731
+    else:
+        state, step, count = b.leaf((), "uint8", 4, ("constant",) if b.depth else ("input", "shared")), _block(b, x), 5
+        if b.one_in(2) and not b.depth:
+            body = lambda t, h, n: (step(h), sg.until(t >= n))  # noqa: E731
+            run = lambda v, n: sg.scan(body, T.arange(count), v, n)[0]  # noqa: E731
+        else:
+            run = lambda v, n: sg.scan(step, outputs_info=v, n_steps=n)[0]  # noqa: E731
+    return b.apply(lambda v, h: run(v, h)[-1] if last else run(v, h), x, state, rounds=x.is_float)
+
+
+INNER_STEPS = [arithmetic, smooth, product, normalise, kink, switch, scatter, view, reduce, index, branch, loop]
+STEPS = [
+    *INNER_STEPS,
+    *(differentiate, pairwise, reduce, arithmetic, differentiate, discrete, cast, join, pairwise, smooth),
+    *(anywhere, order, convolve, random, arithmetic, product),
+]
+
+
+def program(b):
+    """Outputs and updates. What they read is in the builder."""
+    b.leaf(b.shape(b.pick([2, 2, 1, 3, 2, 4, 0])), b.dtype(), kinds=("input", "shared"))
+    x, made = b.values[-1], []
+    for _ in range(b.between(2, 10)):
+        with suppress(Unfit), np.errstate(all="ignore"):
+            made.append(x := b.pick(STEPS)(b, b.pick(b.values[::-1]) if b.one_in(5) else x))
+    outputs = [x, *b.finals, *(b.pick(b.values[::-1]) for _ in range(b.between(0, 2)))]
+    updates = {}
+    for cell in [y for y in b.values if isinstance(y.variable, sg.SharedVariable) and not b.one_in(3)]:
+        with suppress(Unfit):
+            updates[cell.variable] = T.cast(_next_value(b, cell, x).variable, cell.dtype)
+    return [y.variable for y in outputs], updates
+
+
+def _next_value(b, cell, last):
+    kind = b.pick(["descend", "other", "scatter", "mirror", "resize"])
+    if kind == "descend" and cell.is_float and last.is_float:
+        slope = lambda w, v: w - 0.25 * T.grad(T.sum(T.sin(v)), w, disconnected_inputs="ignore")  # noqa: E731
+        return b.apply(slope, cell, last, rounds=True)
+    if kind == "scatter":
+        return scatter(b, cell)
+    if kind == "mirror" and cell.ndim:
+        return b.apply(lambda w: w + (w.T if cell.shape == cell.shape[::-1] else w[::-1]), cell)
+    fitting = [y for y in b.values if y.ndim == cell.ndim and (y.is_exact or cell.is_float)]
+    return b.pick([y for y in fitting[::-1] if kind == "resize" or y.shape == cell.shape])
