@@ -14,7 +14,7 @@ from tests.fuzz.checking import search
 
 def batch_of(seed):
     """Its mode and size. One program in 50 goes to numba, which compiles slowly."""
-    return ("numba", 20) if seed % 5 == 4 else ("llvm", 245)
+    return ("numba", 20) if seed % 2 else ("llvm", 980)
 
 
 def in_subprocess(seed):
@@ -32,7 +32,9 @@ def main():
     parser.add_argument("programs", type=int, nargs="?", default=50_000, help="how many in a row")
     parser.add_argument("--log", type=Path, default=Path("fuzz.log"), help="a line for each batch")
     parser.add_argument("--first-seed", type=int, default=0, help="for a new log")
-    parser.add_argument("--batch", type=int, metavar="SEED", help="run this batch alone, and shrink a failure")
+    parser.add_argument(
+        "--batch", type=int, metavar="SEED", help="run this batch alone, and shrink a failure"
+    )
     parser.add_argument("--latest", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.batch is not None:

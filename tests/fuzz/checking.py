@@ -34,9 +34,9 @@ def search(first_seed, count, mode="llvm", shrinks=True, on_case=lambda case: No
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    @given(st.data())
-    def check(data):
-        case = Case(Builder(data.conjecture_data.draw), mode)  # data.draw would note every choice
+    @given(st.randoms())
+    def check(choices):
+        case = Case(Builder(choices), mode)
         if case.graph in passed and not failed:
             return  # Hypothesis often varies a choice that the graph does not depend on
         note(str(case))
@@ -131,6 +131,8 @@ class _Rounding:
     def compare(self, ours, theirs, name):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
         if ours.dtype.kind == "f":
-            np.testing.assert_allclose(ours, theirs, self.precision, self.precision * self.largest, err_msg=name)
+            np.testing.assert_allclose(
+                ours, theirs, self.precision, self.precision * self.largest, err_msg=name
+            )
         else:
             np.testing.assert_array_equal(ours, theirs, name)

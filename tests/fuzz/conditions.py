@@ -41,17 +41,24 @@ class Conditions:
         host = target.host()
         sets = ["host", "host", *(name for name in _NARROWER if host.is_x86 and host.has(name))]
         where = b.pick(["free", "free", "inline", "stored"])
-        return Conditions(mode, b.pick(sets), where, not b.one_in(3), b.pick([2, 1, 3]), not b.one_in(3), b.one_in(3))
+        return Conditions(
+            mode, b.pick(sets), where, not b.one_in(3), b.pick([2, 1, 3]), not b.one_in(3), b.one_in(3)
+        )
 
     @contextmanager
     def applied(self):
-        patches = [(placement, "_decide", _forced(self.placement, placement._decide)), *_SHRUNK * self.is_shrunk]
+        patches = [
+            (placement, "_decide", _forced(self.placement, placement._decide)),
+            *_SHRUNK * self.is_shrunk,
+        ]
         if self.instructions != "host":
             narrow = target.Target(target.host().triple, *_NARROWER[self.instructions])
             patches.append((target, "host", lambda: narrow))
         settings = {"num_threads": self.threads, "check_memory": self.checks_memory, "cache_bytes": 0}
         with ExitStack() as stack:
-            stack.enter_context(sg.config.change_flags(**settings, parallel_work=1 << (7 if self.is_shrunk else 18)))
+            stack.enter_context(
+                sg.config.change_flags(**settings, parallel_work=1 << (7 if self.is_shrunk else 18))
+            )
             for patch in patches:
                 stack.enter_context(mock.patch.object(*patch))
             yield

@@ -1,6 +1,5 @@
 """Show that the search can fail: plant each of these bugs in a copy of the source, and look for it."""
 
-import itertools
 import shutil
 import subprocess
 import sys
@@ -8,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-_BATCHES = 8
+_SEEDS = [0, 2, 4]
 
 # For each: the file, the right text and the wrong one.
 BUGS = {
@@ -47,8 +46,7 @@ def batches_to_catch(path, right, wrong):
         for package in ("symgraph", "codegen", "tests"):
             shutil.copytree(ROOT / package, Path(folder, package))
         Path(folder, path).write_text((ROOT / path).read_text().replace(right, wrong))
-        seeds = (seed for seed in itertools.count() if seed % 5 != 4)
-        for count, seed in enumerate(itertools.islice(seeds, _BATCHES), 1):
+        for count, seed in enumerate(_SEEDS, 1):
             command = [sys.executable, "-m", "tests.fuzz", "--batch", str(seed), "--latest", "latest"]
             process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if process.returncode < 0 or "AssertionError" in process.stderr:

@@ -11,7 +11,9 @@ from symgraph.ops import scalar
 from symgraph.ops.elemwise import ROWS, Kind
 from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
 
-_SMOOTH = [op for op in ROWS.values() if op.kind is Kind.FLOAT and all(op.derivatives) and "Zero" not in op.name]
+_SMOOTH = [
+    op for op in ROWS.values() if op.kind is Kind.FLOAT and all(op.derivatives) and "Zero" not in op.name
+]
 _KINKED = [scalar.Maximum, scalar.Minimum, scalar.Abs]
 _ROUNDINGS = [scalar.Floor, scalar.Ceil, scalar.Trunc, scalar.Rint, scalar.RoundAway, scalar.Sign]
 _DISCRETE = [op for op in ROWS.values() if op.kind in (Kind.TEST, Kind.BITS, Kind.SHIFT)] + _ROUNDINGS
@@ -21,14 +23,18 @@ def arithmetic(b, x):
     if b.one_in(4):
         k = b.pick([2, 0.5, -1, 1, 0, 3])
         return b.apply(b.pick([lambda v: v * k, lambda v: k - v, lambda v: v + k, T.neg, T.sqr]), x)
-    return b.apply(b.pick([T.mul, T.add, T.sub]), *b.pick([lambda *p: p, lambda *p: p[::-1]])(x, b.partner(x)))
+    return b.apply(
+        b.pick([T.mul, T.add, T.sub]), *b.pick([lambda *p: p, lambda *p: p[::-1]])(x, b.partner(x))
+    )
 
 
 def smooth(b, x):
     op, x = b.pick([T.tanh, T.exp, "div", "pow", "div"] if b.one_in(2) else _SMOOTH), b.floating(x)
     if op in ("div", "pow"):
         y, k = b.floating(b.partner(x)), b.pick([2, -1, 0.5, 3, -2, 1.5])
-        return b.apply(lambda u, v: u / (1 + v * v) if op == "div" else (1.5 + T.sin(u)) ** k, x, y, rounds=True)
+        return b.apply(
+            lambda u, v: u / (1 + v * v) if op == "div" else (1.5 + T.sin(u)) ** k, x, y, rounds=True
+        )
     if op in (T.tanh, T.exp):
         return b.apply(T.tanh if op is T.tanh else lambda v: T.exp(-v * v), x, rounds=True)
     low, high = op.domain
@@ -70,7 +76,10 @@ def switch(b, x):
 
 def reduce(b, x):
     axes = b.pick([None, [axis for axis in range(x.ndim) if b.one_in(2)], *range(x.ndim), *range(x.ndim)])
-    kind, keep = b.pick([T.sum, T.sum, T.max, T.mean, T.min, T.argmax, T.argmin, T.any, T.all, T.prod]), b.one_in(2)
+    kind, keep = (
+        b.pick([T.sum, T.sum, T.max, T.mean, T.min, T.argmax, T.argmin, T.any, T.all, T.prod]),
+        b.one_in(2),
+    )
     reduced = lambda v: kind(v, axes, keepdims=keep)  # noqa: E731
     if kind in (T.max, T.min):
         return b.kinked(reduced, x)
@@ -110,7 +119,9 @@ def product(b, x):
     if not x.ndim:
         raise Unfit
     batch = x.shape[:-2] if b.one_in(2) else ()
-    columns = () if b.one_in(5) and not batch else (min(b.length(x.shape[:-1]), b.length((*batch, x.shape[-1]))),)
+    columns = (
+        () if b.one_in(5) and not batch else (min(b.length(x.shape[:-1]), b.length((*batch, x.shape[-1]))),)
+    )
     if columns and b.one_in(3):
         y = b.operand((*batch, *columns, x.shape[-1]), x.dtype)
         return b.apply(lambda u, v: u @ T.swapaxes(v, v.ndim - 1, v.ndim - 2), x, y)
@@ -130,7 +141,11 @@ def view(b, x):
         lambda v: T.roll(v, b.between(-3, 3), axis),
         lambda v: T.repeat(v, b.between(0, 3), axis),
         lambda v: T.tile(v, [1 + (k == axis) for k in range(v.ndim)]),
-        lambda v: T.pad(v, [(b.between(0, 2), 1) if k == axis else (0, 0) for k in range(v.ndim)], b.pick(["constant", "edge", "wrap"])),
+        lambda v: T.pad(
+            v,
+            [(b.between(0, 2), 1) if k == axis else (0, 0) for k in range(v.ndim)],
+            b.pick(["constant", "edge", "wrap"]),
+        ),
         lambda v: T.broadcast_to(v, [b.length(x.shape), *(v.shape[k] for k in range(v.ndim))]),
         lambda v: T.diagonal(v, b.between(-2, 2), axis, b.pick(others or [axis])),
         lambda v: T.tril(v, b.between(-2, 2)),
@@ -167,7 +182,9 @@ def _key(b, x):
         elif kind == "mask" and not b.depth:
             key.append(b.operand((length,), "bool").variable)
         else:
-            key.append(slice(bound(), bound(), b.pick([None, -1, 2, -2, 3])) if kind == "slice" else slice(None))
+            key.append(
+                slice(bound(), bound(), b.pick([None, -1, 2, -2, 3])) if kind == "slice" else slice(None)
+            )
     return tuple(key)
 
 
@@ -192,14 +209,18 @@ def order(b, x):
 
 def convolve(b, x):
     if x.ndim != 4 or not x.is_float or x.array.size > 20_000:
-        x = b.leaf(tuple(b.pick([1, 2, 5, 9, 17][: 5 if k < 2 else 4]) + 3 * (k > 1) for k in range(4)), b.float)
+        x = b.leaf(
+            tuple(b.pick([1, 2, 5, 9, 17][: 5 if k < 2 else 4]) + 3 * (k > 1) for k in range(4)), b.float
+        )
     stride = b.between(1, 2), b.between(1, 2)
     if b.one_in(3):
         mode, pad = b.pick(["max", "sum"]), (b.between(0, 1),) * 2
         window = b.between(2, 3), 2
         return b.kinked(lambda v: T.signal.pool.pool_2d(v, window, True, stride, pad, mode), x)
     groups = b.pick([g for g in (1, 1, 2) if x.shape[1] % g == 0])
-    filters = b.operand((groups * b.pick([1, 3, 6, 17]), x.shape[1] // groups, b.between(1, 3), b.between(1, 3)), x.dtype)
+    filters = b.operand(
+        (groups * b.pick([1, 3, 6, 17]), x.shape[1] // groups, b.between(1, 3), b.between(1, 3)), x.dtype
+    )
     options = {"border_mode": b.pick(["valid", "half", "full"]), "subsample": stride, "num_groups": groups}
     options |= {"filter_dilation": (1, b.between(1, 2)), "filter_flip": b.one_in(2)}
     return b.apply(lambda v, w: T.nnet.conv2d(v, w, **options), x, filters)
@@ -210,6 +231,50 @@ def random(b, x):
         raise Unfit
     streams = T.random.RandomStreams(b.between(0, 9))
     return b.apply(lambda v: v * T.cast(streams.uniform(v.shape, ndim=v.ndim) < 0.5, v.dtype), x)
+
+
+def factorise(b, x):
+    """Linear algebra, on a matrix that is well conditioned whatever `x` holds."""
+    if x.ndim != 2 or not 0 < x.shape[0] <= 40 or b.oddity is not None:
+        raise Unfit
+    choices = [
+        T.linalg.solve,
+        lambda a, v: T.linalg.solve_triangular(T.linalg.cholesky(a), v, lower=True),
+        lambda a, v: T.linalg.inv(a),
+        lambda a, v: T.linalg.slogdet(a)[1],
+        lambda a, v: T.sum(T.log(T.linalg.eigvalsh(a))),
+    ]
+    use = b.pick(choices)
+
+    def factorised(v):
+        gram = v @ v.T
+        return use(T.eye(v.shape[0], dtype=v.dtype) + gram / (1 + T.linalg.trace(gram)), v)
+
+    return b.apply(factorised, b.floating(x), rounds=True)
+
+
+@sg.scalar_op(grad=lambda g, x, out: g / (1 + x * x) ** 1.5)
+def _squashed(x):
+    return x / math.sqrt(1 + x * x)
+
+
+@sg.array_op(shape=lambda x: x.shape, grad=lambda g, x, out: _flipped(g))
+def _flipped(x):
+    return np.flip(x)
+
+
+def call_out(b, x):
+    """Ops that leave the generated code, or that can fail."""
+    x = b.floating(x)
+    choices = [
+        _flipped,
+        lambda v: T.fft.rfftn(v, axes=[b.axis(x)], norm="forward") if b.oddity is None else v,
+        lambda v: sg.Assert("a size is negative")(v, T.sum(T.neq(v, 0)) >= 0),
+        lambda v: sg.gradient.grad_clip(v, -1, 1),
+        lambda v: sg.sparse.csr_from_dense(v) @ v.T if x.is_exact and x.ndim == 2 and x.shape[0] < 70 else v,
+        _squashed,
+    ]
+    return b.apply(b.pick(choices), x, rounds=True)
 
 
 def differentiate(b, x):
@@ -230,7 +295,9 @@ def _block(b, *starts):
     outer, finals, b.values = b.values, b.finals, list(b.values)
     b.depth += 1
     try:
-        stand_ins = [b.known(T.TensorType(x.dtype, shape=(None,) * x.ndim)(), x.array, not x.is_float) for x in starts]
+        stand_ins = [
+            b.known(T.TensorType(x.dtype, shape=(None,) * x.ndim)(), x.array, not x.is_float) for x in starts
+        ]
         first = len(b.values)
         x = stand_ins[0] if len(starts) == 1 else b.apply(T.add, *stand_ins)
         for _ in range(b.between(1, 3)):
@@ -268,9 +335,15 @@ def loop(b, x):
         run = lambda v, h: sg.scan(lambda item, h: step(h, item), v, h, go_backwards=backwards)[0]  # noqa: E731
     elif b.one_in(3):
         state, step = x, _block(b, x, x)
-        run = lambda v, h: sg.scan(step, outputs_info={"initial": T.stack([v, h]), "taps": [-2, -1]}, n_steps=3)[0]  # noqa: E731
+        run = lambda v, h: sg.scan(
+            step, outputs_info={"initial": T.stack([v, h]), "taps": [-2, -1]}, n_steps=3
+        )[0]
     else:
-        state, step, count = b.leaf((), "uint8", 4, ("constant",) if b.depth else ("input", "shared")), _block(b, x), 5
+        state, step, count = (
+            b.leaf((), "uint8", 4, ("constant",) if b.depth else ("input", "shared")),
+            _block(b, x),
+            5,
+        )
         if b.one_in(2) and not b.depth:
             body = lambda t, h, n: (step(h), sg.until(t >= n))  # noqa: E731
             run = lambda v, n: sg.scan(body, T.arange(count), v, n)[0]  # noqa: E731
@@ -279,11 +352,24 @@ def loop(b, x):
     return b.apply(lambda v, h: run(v, h)[-1] if last else run(v, h), x, state, rounds=x.is_float)
 
 
-INNER_STEPS = [arithmetic, smooth, product, normalise, kink, switch, scatter, view, reduce, index, branch, loop]
+INNER_STEPS = [
+    arithmetic,
+    smooth,
+    product,
+    normalise,
+    kink,
+    switch,
+    scatter,
+    view,
+    reduce,
+    index,
+    branch,
+    loop,
+]
 STEPS = [
     *INNER_STEPS,
     *(differentiate, pairwise, reduce, arithmetic, differentiate, discrete, cast, join, pairwise, smooth),
-    *(anywhere, order, convolve, random, arithmetic, product),
+    *(anywhere, order, convolve, random, arithmetic, product, factorise, call_out),
 ]
 
 

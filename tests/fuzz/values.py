@@ -4,25 +4,37 @@ Two correct systems may round differently, and a comparison or a floor would mag
 small multiples of a quarter, and only a value that is still *exact* may meet a discontinuous op.
 """
 
+import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from random import Random
 
 import numpy as np
-from hypothesis import strategies as st
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph.graph.evaluation import evaluate
+from symgraph.graph.evaluation import evaluate, observing
 
 FLOATS = ["float32", "float64"]
 INTEGERS = [f"{sign}int{bits}" for bits in (64, 32, 16, 8) for sign in ("", "u")]
 LENGTHS = [5, 17, 2, 3, 33, 1, 9, 16, 0, 4, 7, 8, 15, 31, 32, 40, 63, 64, 65, 130, 301, 70_001]
 MAX_ELEMENTS = 150_000
+_MAX_EVALUATIONS = 3000
 
 
 class Unfit(Exception):
     """This step does not suit the value that it was given."""
+
+
+def _patience():
+    """The oracle runs a loop in Python, which for a mask of 70,001 takes many seconds."""
+    count = itertools.count()
+
+    def observe(*_):
+        if next(count) > _MAX_EVALUATIONS:
+            raise Unfit
+
+    return observe
 
 
 @dataclass
@@ -50,7 +62,7 @@ class Value:
 
 @dataclass
 class Builder:
-    draw: Callable
+    choices: Random  # Hypothesis's, so that it can shrink them
     values: list = field(default_factory=list)
     finals: list = field(default_factory=list)  # may be an output, but not an operand
     recipes: dict = field(default_factory=dict)  # for each leaf: a change of lengths -> fresh data
@@ -58,16 +70,16 @@ class Builder:
     depth: int = 0  # of loops and branches
 
     def __post_init__(self):
-        self.rng = np.random.default_rng(self.draw(st.integers(0, 1 << 32)))
+        self.rng = np.random.default_rng(self.between(0, 1 << 32))
         self.lengths = [self.pick(LENGTHS) for _ in range(3)]
         self.float = self.pick(FLOATS)
         self.oddity = self.pick([None, None, None, math.nan, math.inf])
 
     def pick(self, items):
-        return items[self.draw(st.integers(0, len(items) - 1))]
+        return items[self.between(0, len(items) - 1)]
 
     def between(self, low, high):
-        return self.draw(st.integers(low, high))
+        return self.choices.randint(low, high)
 
     def one_in(self, count):
         return self.between(1, count) == count
@@ -105,7 +117,10 @@ class Builder:
             elif dtype == "bool":
                 return np.asarray(rng.random(size) < 0.5)
             else:
-                data, odd = rng.integers(-4 * (dtype[0] == "i"), 5, size), [np.iinfo(dtype).min, np.iinfo(dtype).max]
+                data, odd = (
+                    rng.integers(-4 * (dtype[0] == "i"), 5, size),
+                    [np.iinfo(dtype).min, np.iinfo(dtype).max],
+                )
             data = np.array(data, dtype)
             if has_oddities and data.size:
                 data.flat[rng.integers(data.size, size=len(odd))] = np.array(odd, dtype)
@@ -128,7 +143,11 @@ class Builder:
         fitting = [
             x for x in self.values if x.shape == shape and dtype in (None, x.dtype) and x.is_exact >= exact
         ]
-        return self.pick(fitting[::-1]) if fitting and not self.one_in(4) else self.leaf(shape, dtype or self.dtype())
+        return (
+            self.pick(fitting[::-1])
+            if fitting and not self.one_in(4)
+            else self.leaf(shape, dtype or self.dtype())
+        )
 
     def partner(self, x, dtype=None, exact=False):
         """An operand that broadcasts against `x`."""
@@ -145,7 +164,8 @@ class Builder:
             raise Unfit  # inf times a rounding error could have either sign
         try:
             variable = function(*(x.variable for x in operands))
-            (array,) = evaluate([variable], self.arrays)
+            with observing(_patience()):
+                (array,) = evaluate([variable], self.arrays)
         except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise Unfit from error
         if array.size > 2 * MAX_ELEMENTS or array.ndim > 5:
