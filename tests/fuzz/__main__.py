@@ -18,7 +18,7 @@ def batch_of(seed):
 
 
 def in_subprocess(seed):
-    """How many programs passed, or None. A crash leaves no traceback, so each program is written down first."""
+    """How many programs passed, or None. A crash leaves no traceback, so each is written down first."""
     with tempfile.NamedTemporaryFile("r") as latest:
         command = [sys.executable, "-m", "tests.fuzz", "--batch", str(seed), "--latest", latest.name]
         process = subprocess.run(command, stdout=subprocess.PIPE, text=True)

@@ -291,7 +291,7 @@ def _ancestors(x):
 
 
 def _block(b, *starts):
-    """A few steps from stand-ins for `starts`, that end in the first one's type; as a function of variables."""
+    """A few steps from stand-ins for `starts`, ending in the first one's type, as a function."""
     outer, finals, b.values = b.values, b.finals, list(b.values)
     b.depth += 1
     try:
@@ -328,28 +328,28 @@ def branch(b, x):
 def loop(b, x):
     if b.depth > 1 or x.array.size > 20_000:
         raise Unfit
-    backwards, last = b.one_in(3), b.one_in(3)
-    if x.ndim and x.shape[0] <= 33 and not b.one_in(3):
-        state = b.operand(x.shape[1:], x.dtype)
-        step = _block(b, state, b.apply(lambda v: v[0], x) if x.shape[0] else state)
-        run = lambda v, h: sg.scan(lambda item, h: step(h, item), v, h, go_backwards=backwards)[0]  # noqa: E731
-    elif b.one_in(3):
-        state, step = x, _block(b, x, x)
-        run = lambda v, h: sg.scan(
-            step, outputs_info={"initial": T.stack([v, h]), "taps": [-2, -1]}, n_steps=3
-        )[0]
-    else:
-        state, step, count = (
-            b.leaf((), "uint8", 4, ("constant",) if b.depth else ("input", "shared")),
-            _block(b, x),
-            5,
-        )
-        if b.one_in(2) and not b.depth:
-            body = lambda t, h, n: (step(h), sg.until(t >= n))  # noqa: E731
-            run = lambda v, n: sg.scan(body, T.arange(count), v, n)[0]  # noqa: E731
-        else:
-            run = lambda v, n: sg.scan(step, outputs_info=v, n_steps=n)[0]  # noqa: E731
-    return b.apply(lambda v, h: run(v, h)[-1] if last else run(v, h), x, state, rounds=x.is_float)
+    has_items = x.ndim and x.shape[0] <= 33 and not b.one_in(3)
+    run, state = (_over_items if has_items else _with_taps if b.one_in(3) else _counted)(b, x)
+    last = b.one_in(3)
+    return b.apply(lambda v, h: run(v, h)[0][-1] if last else run(v, h)[0], x, state, rounds=x.is_float)
+
+
+def _over_items(b, x):
+    state, backwards = b.operand(x.shape[1:], x.dtype), b.one_in(3)
+    step = _block(b, state, b.apply(lambda v: v[0], x) if x.shape[0] else state)
+    return lambda v, h: sg.scan(lambda item, h: step(h, item), v, h, go_backwards=backwards), state
+
+
+def _with_taps(b, x):
+    step, taps = _block(b, x, x), [-2, -1]
+    return lambda v, h: sg.scan(step, outputs_info={"initial": T.stack([v, h]), "taps": taps}, n_steps=3), x
+
+
+def _counted(b, x):
+    count, step = b.leaf((), "uint8", 4, ("constant",) if b.depth else ("input", "shared")), _block(b, x)
+    if b.one_in(2) and not b.depth:
+        return lambda v, n: sg.scan(lambda t, h, n: (step(h), sg.until(t >= n)), T.arange(5), v, n), count
+    return lambda v, n: sg.scan(step, outputs_info=v, n_steps=n), count
 
 
 INNER_STEPS = [

@@ -1,6 +1,5 @@
 """Each fault that the random programs found, made small."""
 
-
 import symgraph as sg
 import symgraph.tensor as T
 from codegen.llvm import program
