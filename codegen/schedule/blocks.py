@@ -133,7 +133,7 @@ class Blocks:
         ]
 
     def _with_polls(self, statement: Statement, work: Size) -> Statement:
-        """A block can take minutes, as one item of a batch of sweeps does: cut its outer loops into strips."""
+        """A block can take minutes, as an item of a batch of sweeps does, so its outer loops poll too."""
         if estimate(work) <= _STRIP_WORK:
             return statement
         if isinstance(statement, Scope):
