@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
     add("--skip-rows", type=_count, default=0, metavar="N", help="rows above the table")
     add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
+    add("--drop-row", type=_count, action="append", default=[], metavar="N", help="such as units or totals")
     add("--drop-incomplete", action="store_true", help="leave out rows with a missing number")
 
     add = parser.add_argument_group("the map").add_argument
@@ -133,17 +134,21 @@ def _read(arguments: argparse.Namespace) -> "Table":
     from symgraph.manifold.layout import Hints
     from symgraph.manifold.tables import Roles, unique
 
-    roles = Roles(arguments.labels, arguments.ignore, arguments.keep)
-    if arguments.labels_file and (arguments.labels or arguments.drop_incomplete):
-        raise ValueError("--labels-file goes with neither --labels nor --drop-incomplete")
+    roles = Roles(
+        arguments.labels, arguments.ignore, arguments.keep, arguments.drop_row, arguments.drop_incomplete
+    )
+    if arguments.labels_file and (roles.labels or roles.drop_row or roles.drop_incomplete):
+        raise ValueError("--labels-file goes with none of --labels, --drop-row and --drop-incomplete")
     if arguments.file is None:
-        if roles.labels or roles.ignore or roles.keep:
-            raise ValueError("--labels, --ignore and --keep name columns of a FILE, and none was given")
+        if roles.labels or roles.ignore or roles.keep or roles.drop_row:
+            raise ValueError(
+                "--labels, --ignore, --keep and --drop-row name parts of a FILE, and none was given"
+            )
         table = files.digits()
     else:
         hints = Hints(arguments.sep, arguments.decimal, arguments.header, arguments.skip_rows)
         with _blaming(arguments.file):
-            table = files.read(arguments.file, hints, roles, arguments.encoding, arguments.drop_incomplete)
+            table = files.read(arguments.file, hints, roles, arguments.encoding)
     if arguments.labels_file:
         with _blaming(arguments.labels_file):
             labels = files.read_labels(arguments.labels_file, arguments.encoding)
@@ -164,6 +169,10 @@ def _prepared(features: Any, arguments: argparse.Namespace) -> Any:
         features = rescaled(features, axis=0)
         features -= features.mean(axis=0, dtype="float64")
         features /= np.where(np.ptp(features, axis=0) > 0, features.std(axis=0), 1)
+    elif arguments.metric != "precomputed" and features.shape[1] > 2:
+        variances = rescaled(features[:: len(features) // 1000 + 1]).var(axis=0)
+        if variances.max() > 0.9 * variances.sum():
+            _say("one column has over 90% of the variance, and will decide the map: --standardize evens them")
     if arguments.pca:
         features = principal_components(features, arguments.pca, np.random.RandomState(arguments.seed))
     return features

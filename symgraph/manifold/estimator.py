@@ -148,7 +148,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         method = choose_method(self.method, size, self.n_components, is_graph(data, self.metric))
         perplexity, schedule = self._feasible_perplexity(data), self._schedule(size)
         check_memory(method, data, self.n_components, perplexity)
-        space = Space(data, self.metric, self.metric_params, self.neighbors, self.n_jobs, mode)
+        space = Space(data, self.metric, self.metric_params, self.neighbors, mode)
         progress = Progress(self.verbose, self.callbacks, self.callbacks_every_iters)
 
         with self._threads():
@@ -176,7 +176,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         """
         check_is_fitted(self, "embedding_")
         queries, mode = checked_rows(self, X, is_fit=False), self.mode or sg.config.mode
-        space = Space(self._data, self.metric, self.metric_params, self.neighbors, self.n_jobs, mode)
+        space = Space(self._data, self.metric, self.metric_params, self.neighbors, mode)
         perplexity = min(self.perplexity_, placing.PERPLEXITY)
         count = neighbor_count(len(self.embedding_) + 1, perplexity)
         with self._threads():

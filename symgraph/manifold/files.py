@@ -9,22 +9,23 @@ from math import prod
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from symgraph.manifold.arrays import Array
 from symgraph.manifold.layout import Hints, InputError
-from symgraph.manifold.tables import Roles, Table, read_table, unique
+from symgraph.manifold.tables import Roles, Table, complete_rows, position, read_table, unique, without_rows
 
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def read(path: Path, hints: Hints, roles: Roles, encoding: str, drop_incomplete: bool) -> Table:
+def read(path: Path, hints: Hints, roles: Roles, encoding: str) -> Table:
     content = _contents(path)
     if (array := _array(content)) is None:
-        return read_table(_text(content, encoding), hints, roles, drop_incomplete)
+        return read_table(_text(content, encoding), hints, roles)
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise InputError(f"it holds {array.dtype} of shape {array.shape}, and no rows of real numbers")
-    return _array_table(array.reshape(len(array), -1), roles, drop_incomplete)
+    return _array_table(array.reshape(len(array), -1), roles)
 
 
 def read_labels(path: Path, encoding: str) -> list[str]:
@@ -60,7 +61,7 @@ def write_coordinates(path: Path, points: Array, table: Table) -> None:
 
 def _inert(cell: str) -> str:
     """A spreadsheet would run a cell that starts like a formula. After an apostrophe, it is text."""
-    is_formula = cell.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]\d*\.?\d*", cell)
+    is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]\d*\.?\d*", cell)
     return f"'{cell}" if is_formula else cell
 
 
@@ -98,32 +99,26 @@ def _array(content: bytes) -> Array | None:
     return np.frombuffer(content, dtype, offset=start).reshape(shape)
 
 
-def _array_table(rows: Array, roles: Roles, drop_incomplete: bool) -> Table:
-    def position(given: str) -> int:
-        if re.fullmatch(r"-?[1-9]\d*", given) and abs(number := int(given)) <= rows.shape[1]:
-            return number - 1 if number > 0 else number + int(rows.shape[1])
-        raise InputError(
-            f"an array's columns go by number, 1 to {rows.shape[1]}, not {given!r}; --labels-file reads "
-            "labels from another file"
-        )
-
-    aside = list(dict.fromkeys(map(position, [*filter(None, [roles.labels]), *roles.ignore])))
-    features = np.delete(rows, aside, axis=1).astype(
-        "float32" if rows.itemsize <= 2 or rows.dtype == "f4" else "float64"
-    )
-    descriptions, notes = {f"column {k + 1}": rows[:, k] for k in aside}, []
-    labels = next(iter(descriptions)) if roles.labels else None
-    if not (is_complete := np.isfinite(features).all(axis=1)).all():
-        if not drop_incomplete:
+def _array_table(rows: Array, roles: Roles) -> Table:
+    def index_of(given: str) -> int:
+        if (index := position(given, rows.shape[1])) is None:
             raise InputError(
-                f"row {is_complete.argmin() + 1} (from 1) holds NaN or infinity: pass --drop-incomplete"
+                f"an array's columns go by number, 1 to {rows.shape[1]}, not {given!r}; --labels-file reads "
+                "labels from another file"
             )
-        notes.append(f"dropped {np.sum(~is_complete)} of {len(rows)} rows as incomplete")
-        descriptions = {"row": np.arange(len(rows)) + 1, **descriptions}
-        features = features[is_complete]
-    return Table(
-        features, {name: _as_text(x[is_complete]) for name, x in descriptions.items()}, labels, notes
-    )
+        return index
+
+    aside = list(dict.fromkeys(map(index_of, [*filter(None, [roles.labels]), *roles.ignore])))
+    dtype = "float32" if rows.itemsize <= 2 or (rows.dtype.kind, rows.itemsize) == ("f", 4) else "float64"
+    numbers = [np.arange(count) + 1 for count in rows.shape]
+    frame = pd.DataFrame(rows.astype(dtype), *numbers, copy=False).drop(columns=[k + 1 for k in aside])
+    notes: list[str] = []
+    frame = complete_rows(without_rows(frame, roles.drop_row, notes), roles.drop_incomplete, notes)
+    descriptions = {f"column {k + 1}": _as_text(rows[frame.index - 1, k]) for k in aside}
+    labels = next(iter(descriptions)) if roles.labels else None
+    if len(frame) < len(rows):
+        descriptions = {"row": list(map(str, frame.index)), **descriptions}
+    return Table(frame.to_numpy(), descriptions, labels, notes)
 
 
 def _as_text(values: Array) -> list[str]:

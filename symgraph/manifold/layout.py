@@ -10,7 +10,8 @@ from statistics import mode
 
 Row = list[str]
 
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_FORMULA_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "?", *_FORMULA_ERRORS}
 _SEPARATORS = ["\t", ";", "|", ",", " "]
 _SAMPLE_ROWS = 300
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([eE][-+]?\d+)?")

@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.neighbors import NearestNeighbors
 
-from symgraph.manifold.arrays import Array, exponent, rescaled, row_blocks, shifted, smallest
+from symgraph.manifold.arrays import Array, exponent, rescaled, row_blocks, shifted, smallest, thread_count
 from symgraph.manifold.euclidean import GROUP, ApproximateSearch, ExactSearch
 
 Search = Callable[[Any, int], tuple[Array, Array]]  # (queries, count) -> (rows, squared distances)
@@ -21,9 +21,7 @@ _MAX_DENSIFIED = 1 << 22  # elements
 class Neighbors(NamedTuple):
     queries: slice
     rows: Array  # (queries, count), in no order
-    squares: (
-        Array  # squared distances, in a unit that may differ from query to query; inf where none is known
-    )
+    squares: Array  # squared distances, each query's in a unit of its own; inf where none is known
 
 
 def exact_search_dominates(queries: int, features: int) -> bool:
@@ -39,7 +37,6 @@ class Space:
     metric: Any
     metric_params: dict[str, Any] | None
     neighbors: str
-    n_jobs: int | None
     mode: str
 
     def nearest(self, queries: Any, count: int) -> Iterator[Neighbors]:
@@ -106,7 +103,7 @@ class Space:
         if self.metric == "mahalanobis" and not options:
             options["VI"] = np.linalg.pinv(np.atleast_2d(np.cov(data.T)))
         power = {"p": options.pop("p")} if self.metric == "minkowski" and "p" in options else {}
-        index = NearestNeighbors(metric=self.metric, metric_params=options, n_jobs=self.n_jobs, **power)
+        index = NearestNeighbors(metric=self.metric, metric_params=options, n_jobs=thread_count(), **power)
         index.fit(data)
 
         def search(queries: Any, count: int) -> tuple[Array, Array]:

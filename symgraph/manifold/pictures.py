@@ -14,7 +14,7 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from symgraph.manifold.arrays import Array
-from symgraph.manifold.tables import Table
+from symgraph.manifold.tables import Table, unique
 
 _PAIRS = [to_hex(colormaps["tab20"](k)) for k in range(20)]
 _COLOURS = _PAIRS[::2] + _PAIRS[1::2]
@@ -81,7 +81,9 @@ def write_html(path: Path, points: Array, table: Table, title: str) -> None:
     import plotly.graph_objects as go
 
     plane = _plane(points).astype("float32")
-    described = table.descriptions or {"point": [str(k + 1) for k in range(len(plane))]}
+    described = table.descriptions
+    if described.keys() <= {table.labels}:  # nothing else tells the points apart
+        described = {unique([*described, "point"])[-1]: [str(k + 1) for k in range(len(plane))], **described}
     lines = [[_literal(f"{name}: {cell}") for cell in cells] for name, cells in described.items()]
     hovers = np.array(["<br>".join(parts) for parts in zip(*lines, strict=True)], object)
     kind = go.Scatter if len(plane) <= _MOST_AS_SVG else go.Scattergl
@@ -98,6 +100,7 @@ def write_html(path: Path, points: Array, table: Table, title: str) -> None:
     figure.update_layout(
         template="plotly_white",
         title=_literal(title),
+        margin={"l": 20, "r": 20, "t": 60, "b": 20},
         legend={"title": heading, "itemsizing": "constant"},
         xaxis={"visible": False},
         yaxis={"visible": False, "scaleanchor": "x" if points.shape[1] > 1 else None},

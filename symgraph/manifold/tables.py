@@ -13,10 +13,11 @@ import pandas as pd
 from symgraph.manifold.arrays import Array
 from symgraph.manifold.layout import MISSING, Hints, InputError, Layout, find_layout
 
-_ID_NAME = re.compile(r"(?i:id|index|unnamed: 0|.*[ _.-]id)|.*[a-z]I[Dd]|")
+_ID_NAME = re.compile(r"(?i:id|index|unnamed: 0|.*[ _.-]id)|.*[a-z]I[Dd]")
 _LABEL_NAME = re.compile(r"(?i)label|class|target|category|cluster")
 _TOTAL = re.compile(r"(?i)(grand )?(totals?|sum|mean|average):? *")
-_AMOUNT = re.compile(r"[(-]*[$€£¥]? ?-?[\d.,' \u00a0\u202f]*\d ?[%$€£¥]?\)?")
+_FOOTER_ROWS = 3
+_AMOUNT = re.compile(r"[(-]*[$€£¥]? ?-?[\d.,' \u00a0\u202f]*\d ?[%$€£¥]?[-)]?")
 
 
 @dataclass
@@ -29,21 +30,24 @@ class Table:
 
 @dataclass(frozen=True)
 class Roles:
-    """Columns that the user has named, by name or by number from 1."""
+    """What the user has said of columns, by name or by number from 1, and of rows. Each field is a flag."""
 
     labels: str | None = None
     ignore: Sequence[str] = ()
     keep: Sequence[str] = ()
+    drop_row: Sequence[int] = ()
+    drop_incomplete: bool = False
 
 
-def read_table(text: str, hints: Hints, roles: Roles, drop_incomplete: bool = False) -> Table:
+def read_table(text: str, hints: Hints, roles: Roles) -> Table:
     layout = find_layout(text, hints, [*filter(None, [roles.labels]), *roles.ignore, *roles.keep])
     names = unique([name or f"column {k + 1}" for k, name in enumerate(layout.names)])
     notes = [f"skipped a line above the table: {title!r}" for title in layout.titles]
     if not layout.has_header:
         notes.append(f"no header: row {layout.rows_above + 1} is data")
     frame = _parse(text, layout, names)
-    frame = frame[frame.notna().any(axis=1)]
+    frame = without_rows(frame[frame.notna().any(axis=1)], roles.drop_row, notes)
+    _refuse_totals(frame)
     labels = None if roles.labels is None else _column(roles.labels, names)
     ignored, kept = ([_column(x, names) for x in given] for given in (roles.ignore, roles.keep))
 
@@ -53,38 +57,36 @@ def read_table(text: str, hints: Hints, roles: Roles, drop_incomplete: bool = Fa
     for name, given_name in zip(names, layout.names, strict=True):
         if name == labels or name in ignored:
             continue
-        if frame[name].isna().all():
+        column = frame[name]
+        is_named_id = layout.has_header and _ID_NAME.fullmatch(given_name) and name not in kept
+        if column.isna().all():
             notes.append(f"left out {name!r}, which is empty")
-        elif (values := _numbers(frame[name], layout.decimal, name in kept)) is None:
-            (ids if frame[name].is_unique else texts).append(name)
-        elif name not in kept and _is_id(values, given_name if layout.has_header else None, name == names[0]):
+        elif is_named_id:
             ids.append(name)
-            notes.append(f"{name!r} is an id, and no feature (--keep makes it one)")
+        elif (values := _numbers(column, layout.decimal, name in kept)) is None:
+            texts.append(name)
+        elif (
+            name == names[0]
+            and name not in kept
+            and _numbers_rows(values, layout.has_header and not given_name)
+        ):
+            ids.append(name)
         else:
             numbers[name] = values
     if not numbers:
         raise InputError(f"it has no column of numbers among {_listed(names)}; --sep names the separator")
-    if words := [name for name in names if name in texts + ids and frame[name].dtype.kind not in "iuf"]:
-        notes.append(f"text, and so no features: {_listed(words)}")
-    if labels is None and len(texts) == 1:
-        labels = texts[0]
-        notes.append(f"took {labels!r} as the labels")
-    elif labels is None and texts:
-        notes.append(f"to colour the map, name the labels, as in --labels {shlex.quote(texts[0])}")
-    elif labels is None and (likely := [name for name in numbers if _LABEL_NAME.fullmatch(name)]):
-        notes.append(f"{likely[0]!r} counts as a feature; if it holds the labels, pass --labels {likely[0]}")
-    if any(_TOTAL.fullmatch(str(cell)) for cell in frame.iloc[-1]):
-        notes.append(
-            f"row {frame.index[-1]} looks like a total, and is mapped like any other: delete it if so"
-        )
+    notes += [f"{name!r} is an id, and no feature (--keep makes it one)" for name in ids]
+    if texts:
+        notes.append(f"text, and so no features: {_listed(texts)}")
+    labels = labels or _likely_labels([x for x in texts if not frame[x].is_unique], list(numbers), notes)
     notes.append(f"features: {_listed(list(numbers))}")
 
-    features = _complete(pd.DataFrame(numbers), drop_incomplete, notes)
+    features = complete_rows(pd.DataFrame(numbers), roles.drop_incomplete, notes)
     copied = [name for name in names if name == labels or name in ignored + texts + ids]
     # A second reading keeps these as they were written: 007, 1.50 and NA are names.
     written = _parse(text, layout, names, usecols=copied, dtype=str).loc[features.index] if copied else {}
     descriptions = {name: [x.strip() for x in written[name].fillna("")] for name in copied}
-    if len(features) < len(frame):
+    if roles.drop_row or len(features) < len(frame):
         descriptions = {unique([*copied, "row"])[-1]: list(map(str, features.index)), **descriptions}
     return Table(features.to_numpy("float64"), descriptions, labels, notes)
 
@@ -126,12 +128,19 @@ def _parse(text: str, layout: Layout, names: list[str], **options: Any) -> Any:
     return frame.set_axis(frame.index + layout.rows_above)
 
 
+def position(given: str, count: int) -> int | None:
+    """The index of a column that is given by number: from 1, or from -1 for the last."""
+    if re.fullmatch(r"-?[1-9]\d*", given) and abs(number := int(given)) <= count:
+        return number - 1 if number > 0 else number + count
+    return None
+
+
 def _column(given: str, names: list[str]) -> str:
     for matches in ([x for x in names if x == given], [x for x in names if x.casefold() == given.casefold()]):
         if len(matches) == 1:
             return matches[0]
-    if re.fullmatch(r"-?[1-9]\d*", given) and abs(position := int(given)) <= len(names):
-        return names[position - (position > 0)]
+    if (index := position(given, len(names))) is not None:
+        return names[index]
     raise InputError(f"it has no column {given!r}, only {_listed(names)} (or 1 to {len(names)}, by number)")
 
 
@@ -155,25 +164,58 @@ def _numbers(column: Any, decimal: str, is_required: bool) -> Any:
         row = values.isna().idxmax()
         raise InputError(
             f"row {row}, column {column.name!r}: {cells[row]!r} is not a number with the decimal mark "
-            f"{decimal!r}. Correct it, or pass --decimal, or set the column aside with --ignore or --labels"
+            f"{decimal!r}. Correct it, or pass --decimal, --drop-row {row}, or --ignore for the column"
         )
     return values.astype("float64").reindex(column.index)
 
 
-def _is_id(values: Any, name: str | None, is_first: bool) -> bool:
+def _numbers_rows(values: Any, is_nameless: bool) -> bool:
+    """Whether they count up with the rows, or are distinct whole numbers with no name, as an index is."""
     if not (values.is_unique and (values % 1 == 0).all()):
-        return bool(name and _ID_NAME.fullmatch(name))
-    counts_rows = is_first and len(values) > 3 and (values.diff().iloc[1:] == 1).all()
-    return bool(counts_rows or (name is not None and _ID_NAME.fullmatch(name)))
+        return False
+    steps = values.diff().iloc[1:]
+    counts_up = ((steps == 1) | (steps == np.diff(values.index))).all()  # a dropped row leaves a gap
+    return is_nameless or bool(len(values) > 3 and counts_up)
 
 
-def _complete(features: Any, drop_incomplete: bool, notes: list[str]) -> Any:
+def _likely_labels(categories: list[str], features: list[str], notes: list[str]) -> str | None:
+    if len(categories) == 1:
+        notes.append(f"took {categories[0]!r} as the labels")
+        return categories[0]
+    if categories:
+        notes.append(f"to colour the map, name the labels, as in --labels {shlex.quote(categories[0])}")
+    if likely := [name for name in features if _LABEL_NAME.fullmatch(name)]:
+        notes.append(f"{likely[0]!r} counts as a feature; if it holds the labels, pass --labels {likely[0]}")
+    return None
+
+
+def _refuse_totals(frame: Any) -> None:
+    """A row of sums would be mapped as an outlier. Where other rows have the same word, it is a label."""
+    for _, column in frame.select_dtypes(exclude="number").items():
+        for row, cell in column.tail(_FOOTER_ROWS).items():
+            if _TOTAL.fullmatch(str(cell)) and (column == cell).sum() == 1:
+                raise InputError(
+                    f"row {row} ({cell!r}) looks like a total: pass --drop-row {row}, or else rename it"
+                )
+
+
+def without_rows(frame: Any, rows: Sequence[int], notes: list[str]) -> Any:
+    if not rows:
+        return frame
+    if absent := [row for row in rows if row not in frame.index]:
+        raise InputError(f"--drop-row names row {absent[0]}, which holds no data")
+    notes.append(f"dropped as asked: row {_listed(sorted(set(rows)))}")
+    return frame.drop(list(rows))
+
+
+def complete_rows(features: Any, drop_incomplete: bool, notes: list[str]) -> Any:
     is_bad = ~np.isfinite(features)
     if not len(rows := features.index[is_bad.any(axis=1)]):
         return features
     if not drop_incomplete:
+        column = features.columns[is_bad.loc[rows[0]]].tolist()[0]
         raise InputError(
-            f"row {rows[0]}, column {is_bad.loc[rows[0]].idxmax()!r} has no finite number ({len(rows)} of "
+            f"row {rows[0]}, column {column!r} has no finite number ({len(rows)} of "
             f"{len(features)} rows lack one). Fill it in, or pass --drop-incomplete for such rows, or "
             "--ignore for the column"
         )

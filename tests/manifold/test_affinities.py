@@ -14,7 +14,7 @@ from symgraph.manifold.neighbors import Space
 
 
 def space(data, metric="euclidean", params=None, search="exact"):
-    return Space(data, metric, params, search, None, "llvm")
+    return Space(data, metric, params, search, "llvm")
 
 
 def nearest_others(space, count):

@@ -64,12 +64,26 @@ def test_every_format_gives_the_estimators_map(digits):
         assert list(map(float, [*saved(f"{name}.tsne.csv").values()][2])) == labels.tolist()
 
 
-def test_standardizing_removes_the_units(blobs):
+def test_an_array_loses_rows_only_on_request(blobs, capsys):
+    array = np.column_stack([blobs[1], blobs[0]])
+    array[3, 2] = np.nan
+    np.save("a.npy", array)
+    with pytest.raises(SystemExit, match="row 4, column 3 has no finite number"):
+        tsne("a.npy", "--labels", "1")
+    tsne("a.npy", "--labels", "1", "--drop-incomplete", "--drop-row", "1")
+    assert [saved("a.tsne.csv")[name][:3] for name in ("row", "column 1")] == [list("235"), list("121")]
+    assert "dropped 1 of 59 rows" in capsys.readouterr().err
+
+
+def test_standardizing_removes_the_units(blobs, capsys):
     np.save("a.npy", blobs[0])
     np.save("b.npy", blobs[0] * 2.0 ** np.array([0, 900, -900, 7, 1]))
     for name in "ab":
         tsne(f"{name}.npy", "--standardize", "--pca", "3")
     np.testing.assert_array_equal(coordinates("a.tsne.csv"), coordinates("b.tsne.csv"))
+    for name, is_lopsided in [("a", False), ("b", True)]:
+        tsne(f"{name}.npy")
+        assert ("--standardize" in capsys.readouterr().err) == is_lopsided
 
 
 def test_labels_stay_text_everywhere(blobs, monkeypatch):
@@ -86,6 +100,7 @@ def test_labels_stay_text_everywhere(blobs, monkeypatch):
     page = Path("odd.tsne.html").read_text("utf-8")
     traces, _ = json.JSONDecoder().raw_decode(page, page.index("[", page.rindex("Plotly.newPlot(")))
     assert "&lt;/script&gt;&lt;b&gt;x&lt;/b&gt;" in [trace["name"] for trace in traces]
+    assert "point: 5<br>@name: 007" in [text for trace in traces for text in trace["hovertext"]]
     assert sum(len(trace["hovertext"]) for trace in traces) == 60
     assert names[1] not in page and not re.search(r"<script[^>]* src=", page)
 

@@ -42,6 +42,7 @@ FORMS = {
     "equal names": CLEAN.replace("mass", "length"),
     "a trailing separator": CLEAN.replace("\n", ",\n"),
     "an id": with_first_column("sample_id", [17, 4, 95, 8, 23]),
+    "an id with letters": with_first_column("ID", [17, 4, "4b", 8, 23]),
     "a counter": with_first_column("Nr", range(1, 6)),
     "pandas's index": with_first_column("", range(5)),
     "R's row names": with_first_column("", "abcde")[1:],
@@ -103,6 +104,8 @@ def test_a_doubt_names_the_flag_that_settles_it(text, message, settings, first_r
         ("Title\n\n" + CLEAN.replace("31", "3l"), "row 5, column 'mass': '3l' is not a number"),
         (CLEAN.replace("31", ""), "row 3, column 'mass' has no finite number.*--drop-incomplete"),
         (CLEAN.replace("31", "NA"), "row 3, column 'mass' has no finite"),
+        (CLEAN.replace("31", "#DIV/0!"), "row 3, column 'mass' has no finite"),
+        ("a,b\n1.5,5-\n2,7-\n3,1\n", "row 2, column 'b': '5-' is not a number"),
         (CLEAN.replace("1200", "inf"), "row 2, column 'mass' has no finite"),
         ("1.5,NA\n2,3\n4,5\n", "row 1, column 'column 2' has no finite"),
         (CLEAN.replace(",31", ""), "row 3, column 'mass' has no finite"),
@@ -118,7 +121,7 @@ def test_a_fault_names_its_place(text, message):
 
 
 def test_dropped_rows_are_reported_and_the_rest_keep_their_numbers():
-    table = read_table(CLEAN.replace("31", ""), Hints(), Roles(), drop_incomplete=True)
+    table = read_table(CLEAN.replace("31", ""), Hints(), Roles(drop_incomplete=True))
     assert table.descriptions == {"row": ["2", "4", "5", "6"], "kind": ["cat", "cat", "dog", "cat"]}
     assert "dropped 1 of 5 rows as incomplete: 3" in table.notes
 
@@ -137,8 +140,32 @@ def test_the_user_overrules_the_guesses():
         read_table(CLEAN, Hints(), Roles("weight"))
 
 
-def test_a_total_is_pointed_out():
-    assert "row 7 looks like a total" in str(read_table(CLEAN + "Total,11.875,1258", Hints(), Roles()).notes)
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        (CLEAN + "Total,11.875,1258", 7),
+        (FORMS["a counter"] + "\n\nSum:,,11.875,1258", 8),
+        (FORMS["a counter"] + "\nSource: a farm", 7),
+        (CLEAN.replace("mass\n", "mass\n,cm,g\n"), 2),
+    ],
+)
+def test_a_row_that_is_no_data_is_named_and_can_be_dropped(text, row):
+    with pytest.raises(InputError, match=f"--drop-row {row}"):
+        read_table(text, Hints(), Roles())
+    table = read_table(text, Hints(), Roles(drop_row=[row]))
+    assert (table.features.tolist(), table.descriptions[table.labels]) == (NUMBERS, KINDS)
+    assert f"dropped as asked: row {row}" in table.notes and str(row) not in table.descriptions["row"]
+
+
+def test_average_can_be_a_label():
+    assert read_table(CLEAN.replace("cat", "average"), Hints(), Roles()).features.tolist() == NUMBERS
+
+
+def test_a_counter_is_still_one_without_a_row():
+    table = read_table(FORMS["a counter"], Hints(), Roles(drop_row=[3]))
+    assert table.descriptions["Nr"] == ["1", "3", "4", "5"]
+    with pytest.raises(InputError, match="row 9, which holds no data"):
+        read_table(CLEAN, Hints(), Roles(drop_row=[9]))
 
 
 def test_one_column_of_decimal_commas():
