@@ -100,8 +100,8 @@ def normalise(b, x):
         lambda v: (v - v.mean(axis, keepdims=True)) / T.sqrt(1 + v.var(axis, keepdims=True)),
         lambda v: v / (1 + T.sum(v * v)),
     ]
-    if not x.array.size:
-        raise Unfit
+    if not x.array.size or np.abs(x.array[np.isfinite(x.array)]).max(initial=0) > 40:
+        raise Unfit  # the oracle does not stabilise, and would take the log of 0
     return b.apply(b.pick(choices), x, rounds=True)
 
 
