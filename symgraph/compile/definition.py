@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from symgraph.graph.origin import inheriting
-from symgraph.graph.shared import SharedVariable
+from symgraph.graph.shared import SharedVariable, default_update_of
 from symgraph.graph.traversal import leaves, substitute, toposort
 from symgraph.graph.variable import FLOATS, Constant, Variable, rejection
 from symgraph.ops.base import as_variable, convert
@@ -122,7 +122,7 @@ def _default_updates(
     return {
         x: conformed(as_variable(x.default_update), x, "default_update")
         for x in used
-        if isinstance(x, SharedVariable) and x.default_update is not None and x not in excluded
+        if isinstance(x, SharedVariable) and default_update_of(x) is not None and x not in excluded
     }
 
 

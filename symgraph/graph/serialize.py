@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from symgraph.graph.origin import Origin
-from symgraph.graph.shared import SharedVariable
+from symgraph.graph.shared import SharedVariable, default_update_of
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Array, Constant, Op, TensorType, Variable
 
@@ -151,7 +151,7 @@ def parameters_of(op: Any) -> dict[str, Any]:
 
 def _reduce_shared(x: SharedVariable) -> Any:
     # The default update refers back to the variable, so it is state, set once the variable exists.
-    state = _attributes(x), {"default_update": x.default_update}
+    state = _attributes(x), {"default_update": default_update_of(x)}
     if x.original:
         return load_alias, (x.original, x.name), state
     return load_shared, (x.type, x.name, x.cell[0]), state

@@ -41,6 +41,11 @@ class SharedVariable(Variable):
         self.cell[:] = array if borrowed else aligned_copy(array), bool(borrowed)
 
 
+def default_update_of(x: SharedVariable) -> Variable | None:
+    """The attribute may be absent, as `del x.default_update` leaves it."""
+    return getattr(x, "default_update", None)
+
+
 def shared(
     value: Any,
     name: str | None = None,

@@ -6,7 +6,7 @@ from functools import reduce as fold
 from typing import Any
 
 from symgraph.compile.definition import replacements
-from symgraph.graph.shared import SharedVariable
+from symgraph.graph.shared import SharedVariable, default_update_of
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import FLOATS, TensorType, Variable, constant, rejection
 from symgraph.ops import scalar
@@ -200,15 +200,11 @@ def _with_default_updates(updates: Updates, results: Sequence[Variable], step: V
     while True:
         nodes = [node for node in toposort([*results, *updates.values()]) if node.serial > step.serial]
         read = [x for node in nodes for x in node.inputs] + list(results)
-        shared = [x for x in read if isinstance(x, SharedVariable) and x not in updates]
-        shared = [
-            x for x in shared if x.default_update is not None and not isinstance(x.default_update.op, Key)
-        ]
-        if not shared:
+        found = {x: default_update_of(x) for x in read if isinstance(x, SharedVariable) and x not in updates}
+        due = [(x, new) for x, new in found.items() if new is not None and not isinstance(new.op, Key)]
+        if not due:
             return updates
-        updates = updates | replacements(
-            [(x, x.default_update) for x in dict.fromkeys(shared)], "default_update"
-        )
+        updates = updates | replacements(due, "default_update")
 
 
 def _with_a_key_for_each_step(results: list[Variable], step: Variable) -> list[Variable]:
