@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import symgraph as sg
-from symgraph.compat.errors import UnsupportedAttribute, unsupported
+from symgraph.compat.errors import Missing, unsupported
 from symgraph.compat.flags import config
 from symgraph.compat.graphs import ancestors
 from symgraph.configuration import MODES
@@ -102,6 +102,7 @@ class Function(sg.Function):
 
     _recipe: dict[str, Any]
     trust_input = False
+    maker = fn = container = input_storage = output_storage = Missing("the inside of a Theano function")
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Native code needs a shape for both branches of `ifelse`, and Theano needed only the one taken."""
@@ -136,9 +137,8 @@ class Function(sg.Function):
     def free(self) -> None:
         sg.free_resources()
 
-    @property
-    def maker(self) -> Any:
-        raise unsupported("a function's maker, which held Theano's own graph,", UnsupportedAttribute)
+    def __getitem__(self, key: Any) -> Any:
+        raise unsupported("indexing a function for the value of an input")
 
 
 def _pairs(pairs: Any) -> list[tuple[Any, Any]]:

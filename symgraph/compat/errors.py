@@ -1,5 +1,8 @@
 """Saying that something of Theano's is not here."""
 
+from dataclasses import dataclass
+from typing import NoReturn
+
 
 class UnsupportedError(NotImplementedError):
     """The program uses a part of Theano that symgraph does not provide."""
@@ -15,3 +18,17 @@ class UnsupportedImport(UnsupportedError, ImportError):
 
 def unsupported(what: str, kind: type[UnsupportedError] = UnsupportedError) -> UnsupportedError:
     return kind(f'{what} is not supported by symgraph; see "Coming from Theano", docs/theano.md')
+
+
+@dataclass(frozen=True)
+class Missing:
+    """An attribute that Theano's objects had. A program may still set its own of that name."""
+
+    what: str
+
+    @staticmethod
+    def named(what: str, names: str) -> dict[str, "Missing"]:
+        return {name: Missing(what.format(name)) for name in names.split()}
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise unsupported(self.what, UnsupportedAttribute)

@@ -22,6 +22,8 @@ _DEFAULTS: dict[str, Any] = {
     "optimizer_including": "", "optimizer_requiring": "", "optimizer_verbose": False,
     "print_active_device": True, "print_test_value": False, "profile": False, "profile_memory": False,
     "reoptimize_unpickled_function": False, "unpickle_function": True, "warn_float64": "ignore",
+    "dnn.enabled": "False", "gcc.cxxflags": "", "lib.cnmem": 0.0, "nvcc.fastmath": False, "nvcc.flags": "",
+    "scan.allow_gc": False, "scan.allow_output_prealloc": True, "traceback.limit": 8,
 }  # fmt: skip
 # These tuned Theano's own compilers, libraries and messages, and change no result.
 _SECTIONS = {

@@ -44,7 +44,8 @@ def ancestors(
         if node not in found:
             found[node] = None
             if not blockers or node not in blockers:
-                stack += reversed((*node.__dict__.get("_sources", ()), *node.inputs))
+                notes = vars(node)  # an item of a shape notes the shape that it is part of
+                stack += reversed((*notes.get("_sources", ()), *node.inputs, *notes.get("_part_of", ())[:1]))
     return list(found)
 
 

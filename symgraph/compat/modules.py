@@ -61,7 +61,7 @@ _gof = (
 _gradient = (
     _from(sg.gradient)
     | _from(sg.gradient, "consider_constant=zero_grad")
-    | _from(tensors, "grad Rop verify_grad")
+    | _from(tensors, "grad hessian jacobian Lop Rop verify_grad")
     | _from(operations, "DisconnectedType grad_undefined grad_not_implemented=grad_undefined")
     | {"disconnected_type": operations.DisconnectedType()}
 )
@@ -94,18 +94,20 @@ _tensor = (
     | _from(
         tensors,
         """DimShuffle Rebroadcast Unique advanced_inc_subtensor1 advanced_set_subtensor1 advanced_subtensor1
-        alloc angle choose conj=real fill second=fill cpu_contiguous=transfer flatten inc_subtensor mean
-        ones_like prod real round_half_away_from_zero round_half_to_even set_subtensor shape_padleft
-        shape_padright stack transfer true_div zeros_like""",
+        add alloc angle choose conj=real fill second=fill cpu_contiguous=transfer flatten inc_subtensor mean
+        mul ones_like prod real round_half_away_from_zero round_half_to_even set_subtensor shape_padleft
+        shape_padright stack sub tensor_copy transfer true_div zeros_like""",
     )
     | _from(classes, "TensorType TensorVariable TensorConstant")
     | _from(compiling, "_shared=shared")
     | _from(operations, "Op")
     | _from(scalars, "Elemwise")
-    | {name: _gradient[name] for name in ("grad", "Lop", "Rop", "verify_grad", "consider_constant")}
+    | _from(printing, "pprint")
+    | _from(tensors, "grad hessian jacobian Lop Rop verify_grad")
+    | _from(sg.gradient, "consider_constant=zero_grad")
     | _variables
     | _dtypes
-    | {"config": flags.config}
+    | {"config": flags.config, "divmod": divmod}
 )
 _convolutions = _from(T.nnet, "causal_conv1d separable_conv2d separable_conv3d") | _from(
     convolutions,
@@ -124,7 +126,7 @@ _nnet = _from(
     crossentropy_softmax_1hot_with_bias logsoftmax relu softmax softmax_graph=softmax softmax_op=softmax
     softmax_with_bias""",
 )
-_pool = _from(nnet, "DownsampleFactorMax max_pool_2d=pool_2d max_pool_2d_same_size pool_2d pool_3d")
+_pool = _from(nnet, "Pool DownsampleFactorMax=Pool max_pool_2d=pool_2d max_pool_2d_same_size pool_2d pool_3d")
 _nlinalg = (
     _from(T.linalg, "det eigh matrix_inverse=inv matrix_power pinv qr svd trace")
     | _from(T, "diag alloc_diag=diag extract_diag=diagonal")
@@ -153,7 +155,8 @@ _sparse = (
     | _from(
         core_sparse, "as_sparse=as_sparse_variable constant=as_sparse_variable csc_from_dense=csr_from_dense"
     )
-    | _from(sparse, "CSC SparseType add cast col_scale hstack matrix mul row_scale sp_sum sub vstack")
+    | _from(sparse, "CSC SparseType add cast col_scale csm_data csm_properties hstack matrix mul")
+    | _from(sparse, "row_scale sp_sum sub vstack")
     | {name: sparse.Structured(name) for name in _ZERO_AT_ZERO.split()}
     | {f"structured_{name}": sparse.Structured(name) for name in _STRUCTURED.split()}
 )
@@ -184,7 +187,7 @@ _BY_PATHS: dict[str, Names] = {
     "ifelse": _from(loops, "ifelse"),
     "misc sandbox tensor.signal tests": {},
     "misc.pkl_utils": _from(classes, "dump load"),
-    "printing": _from(printing, "Print debugprint pp=pprint pprint"),
+    "printing": _from(printing, "Print debugprint pp=pprint pprint pydotprint"),
     "sandbox.cuda.type": {"CudaNdarrayType": classes.TensorType, "CudaNdarray_unpickler": np.asarray},
     "sandbox.cuda.var": _from(classes, "CudaNdarraySharedVariable=GpuSharedVariable"),
     "sandbox.linalg sandbox.linalg.ops": _nlinalg | _slinalg,

@@ -1,10 +1,12 @@
 """Old spellings and quirks of `theano.tensor.nnet` and `theano.tensor.signal`."""
 
 from fractions import Fraction
+from numbers import Integral
 from typing import Any
 
 import symgraph.tensor as T
 from symgraph.compat.graphs import Reading, reading
+from symgraph.graph.evaluation import evaluate
 from symgraph.graph.variable import Variable
 from symgraph.ops.base import as_variable
 from symgraph.tensor.nnet.convolution import per_axis
@@ -99,7 +101,8 @@ def _pooled(
     if (ws is None) == (ds is None) or (stride is not None and st is not None):
         raise ValueError("pooling takes one of ws and ds, and at most one of stride and st")
     sizes, strides = ds if ws is None else ws, st if stride is None else stride
-    return pool(input, sizes, ignore_border, strides, pad if padding is None else padding, mode)
+    widths = next(x for x in (padding, pad, 0) if x is not None)
+    return pool(input, sizes, ignore_border, strides, widths, mode)
 
 
 def pool_2d(input: Any, *more: Any, **named: Any) -> Any:
@@ -120,12 +123,24 @@ def max_pool_2d_same_size(input: Any, patch_size: Any) -> Variable:
     return T.pad(T.switch(T.eq(whole, peaks), whole, 0), [(0, 0)] * (x.ndim - 2) + edges)
 
 
-class DownsampleFactorMax:
-    def __init__(self, *more: Any, **named: Any) -> None:
-        self.more, self.named = more, named
+class Pool:
+    """Theano 1.0 took the windows at the call. Before that, and in `DownsampleFactorMax`, they came first."""
 
-    def __call__(self, x: Any) -> Any:
-        return pool_2d(x, *self.more, **self.named)
+    def __init__(self, *more: Any, ndim: int = 2, **named: Any) -> None:
+        self.pool, self.more, self.named = {2: pool_2d, 3: pool_3d}[ndim], more, named
+
+    def __call__(self, x: Any, *windows: Any, **named: Any) -> Any:
+        if not windows and "ws" not in named:
+            return self.pool(x, *self.more, **self.named)
+        named |= dict(zip(("ignore_border", "mode"), self.more, strict=False))
+        return self.pool(x, **dict(zip(("ws", "stride", "pad"), windows, strict=False)), **self.named | named)
+
+    @staticmethod
+    def out_shape(imgshape: Any, *more: Any, ndim: int = 2, **named: Any) -> list[Any]:
+        lengths = list(imgshape[-ndim:])
+        sizes = Pool(*more, ndim=ndim, **named)(T.zeros(lengths)).shape
+        is_known = all(isinstance(n, Integral) for n in lengths)
+        return [*imgshape[:-ndim], *(evaluate([sizes], {})[0].tolist() if is_known else sizes)]
 
 
 def dnn_pool(img: Any, ws: Any, stride: Any = 1, mode: str = "max", pad: Any = 0) -> Any:

@@ -41,6 +41,16 @@ class Op:
     def __str__(self) -> str:
         return type(self).__name__
 
+    def _key(self) -> Any:
+        names = getattr(self, "__props__", None)
+        return id(self) if names is None else (type(self), *(getattr(self, name) for name in names))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
     def make_node(self, *inputs: Any) -> Apply:
         if self.itypes is None or self.otypes is None:
             raise NotImplementedError(f"{self} needs make_node, or itypes and otypes")

@@ -43,6 +43,15 @@ def debugprint(obj: Any, depth: int = -1, print_type: bool = False, file: Any = 
     return sg.dprint(obj, file)
 
 
+def pydotprint(
+    fct: Any, outfile: Any = None, compact: bool = True, format: str = "png", *more: Any, **style: Any
+) -> Any:
+    if style.get("return_image"):
+        return sg.draw(fct).pipe(format)
+    path = str(outfile or "theano.pydotprint")
+    sg.draw(fct, path if path.endswith(f".{format}") else f"{path}.{format}")
+
+
 @dataclass(frozen=True)
 class Print:
     message: str = ""

@@ -5,19 +5,15 @@ import collections.abc
 import inspect
 import re
 import time
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from symgraph.compat import tensors
-from symgraph.compat.sparse import SparseType
+from symgraph.compat import variables
 from symgraph.graph.operators import METHODS, Operators
-from symgraph.graph.shared import SharedVariable
-from symgraph.graph.variable import EMULATED, Constant, Variable
-from symgraph.sparse import SparseVariable
+from symgraph.graph.variable import EMULATED, Variable
 
 _undoing: list[Callable[[], None]] = []
 
@@ -44,48 +40,13 @@ def patch_variables() -> None:
     # NumPy saw a variable as any other object, so `np.exp(x)` and `np.sum([x, y])` built graphs.
     _remove(Operators, "__array_ufunc__")
     _remove(Variable, "__array__")
-    _set(Variable, "__array_priority__", 100)
-    _set(Variable, "flatten", tensors.flatten)
-    _set(Variable, "transfer", tensors.transfer)
-    _set(Variable, "conj", tensors.real)
-    _set(SparseVariable, "type", property(lambda x: SparseType(x.format, x.dtype)))
-    _set(Constant, "value", property(lambda x: x.data))
-    _set(SharedVariable, "zero", lambda x, borrow=False: x.set_value(np.zeros_like(x.get_value())))
-    _set(Variable, "__bool__", _truth)
-    wrappers: dict[str, Callable[[Any], Any]] = {"__getitem__": _taking_a_list_of_slices}
-    wrappers |= dict.fromkeys(["__truediv__", "__rtruediv__"], tensors.giving_floatx)
-    wrappers |= dict.fromkeys(["__lt__", "__le__", "__gt__", "__ge__"], _marking)
-    _undoing.append(partial(METHODS.update, {name: METHODS[name] for name in wrappers}))
-    METHODS.update({name: wrap(METHODS[name]) for name, wrap in wrappers.items()})
+    for owner, attributes in variables.ATTRIBUTES.items():
+        for name, value in attributes.items():
+            _set(owner, name, value)
+    _undoing.append(partial(METHODS.update, {name: METHODS[name] for name in variables.OPERATORS}))
+    METHODS.update(variables.OPERATORS)
     EMULATED.add("float16")
     _undoing.append(EMULATED.clear)
-
-
-def _taking_a_list_of_slices(getitem: Callable[[Variable, Any], Variable]) -> Any:
-    def method(x: Variable, key: Any) -> Variable:
-        has_slices = isinstance(key, list) and any(isinstance(item, slice) for item in key)
-        return getitem(x, tuple(key) if has_slices else key)
-
-    return method
-
-
-def _marking(compare: Callable[[Variable, Any], Variable]) -> Any:
-    def method(x: Variable, y: Any) -> Variable:
-        result = compare(x, y)
-        vars(result)["_is_from_operator"] = True
-        return result
-
-    return method
-
-
-def _truth(x: Variable, usual: Callable[[Variable], bool] = Variable.__bool__) -> bool:
-    """`if x < y` raised, but `if T.lt(x, y)` took its first branch."""
-    if "_is_from_operator" in vars(x) or not (x.op and x.op.is_predicate):
-        return usual(x)
-    warnings.warn(
-        f"{x} counts as true, as in Theano, whatever its value; T.switch makes a choice", stacklevel=2
-    )
-    return True
 
 
 def _old_argument_spec(function: Any) -> Any:

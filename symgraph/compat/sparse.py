@@ -1,5 +1,6 @@
 """`theano.sparse`, where it differs from `symgraph.sparse`. Every format is CSR here."""
 
+import warnings
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -41,6 +42,15 @@ def matrix(format: str, name: str | None = None, dtype: Any = None) -> sparse.Sp
 
 def CSC(data: Any, indices: Any, indptr: Any, shape: Any) -> sparse.SparseVariable:
     return sparse.CSR(data, indices, indptr, (shape[1], shape[0])).T
+
+
+def csm_properties(csm: Any) -> Any:
+    warnings.warn("csm_properties gives the arrays of the CSR form, even of a CSC matrix", stacklevel=2)
+    return sparse.csm_properties(csm)
+
+
+def csm_data(csm: Any) -> Any:
+    return csm_properties(csm)[0]
 
 
 def sp_sum(x: Any, axis: Any = None, sparse_grad: bool = False) -> Any:

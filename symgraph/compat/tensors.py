@@ -14,31 +14,50 @@ from symgraph.configuration import config
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Variable, constant
 from symgraph.ops.base import Cast, as_size, as_variable
-from symgraph.ops.views import Broadcast
+from symgraph.ops.views import Broadcast, Identity
+
+_NARROW = ("int8", "int16", "int32", "uint8", "uint16", "uint32")
 
 
 def upcast(dtype: Any, *dtypes: Any) -> str:
     return np.result_type(dtype, *dtypes).name
 
 
-def giving_floatx(divide: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def divided(divide: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """A quotient of integers was floatX."""
-
-    def quotient(a: Any, b: Any) -> Any:
-        result = divide(a, b)
-        if isinstance(result, Variable) and not result.type.weak and result.dtype != config.floatX:
-            return (
-                result
-                if any(as_variable(x).dtype in FLOATS for x in (a, b))
-                else T.cast(result, config.floatX)
-            )
-        return result
-
-    return quotient
+    result = divide(a, b)
+    if isinstance(result, Variable) and not result.type.weak and result.dtype != config.floatX:
+        return (
+            result if any(as_variable(x).dtype in FLOATS for x in (a, b)) else T.cast(result, config.floatX)
+        )
+    return result
 
 
 def true_div(a: Any, b: Any) -> Any:
-    return giving_floatx(T.true_div)(a, b)
+    return divided(T.true_div, a, b)
+
+
+def typed_integers(*operands: Any) -> Sequence[Any]:
+    """A Python integer had the least signed dtype that held it, so `uint8 - 128` did not wrap around."""
+    narrow = [x.dtype for x in operands if isinstance(x, Variable) and x.dtype in _NARROW]
+
+    def typed(n: int) -> Any:
+        dtype = upcast(np.min_scalar_type(min(n, -n - 1)), *narrow)
+        return n if dtype in narrow else constant(n, dtype=dtype)
+
+    return [typed(x) if narrow and type(x) is int else x for x in operands]
+
+
+def add(*terms: Any) -> Variable:
+    return T.add(*typed_integers(*terms))
+
+
+def sub(a: Any, b: Any) -> Variable:
+    return T.sub(*typed_integers(a, b))
+
+
+def mul(*factors: Any) -> Variable:
+    return T.mul(*typed_integers(*factors))
 
 
 def flatten(x: Any, ndim: int | None = None, outdim: int | None = None) -> Variable:
@@ -79,7 +98,8 @@ def ones_like(model: Any, dtype: Any = None, opt: bool = False) -> Variable:
     return T.ones_like(model, dtype)
 
 
-fill = Reading(T.fill, "a b")
+def fill(a: Any, b: Any) -> Variable:
+    return reading(alloc(b, *T.fill(a, b).shape), a, b)
 
 
 def shape_padleft(t: Any, n_ones: int = 1) -> Variable:
@@ -103,7 +123,8 @@ def inc_subtensor(
 def set_subtensor(
     x: Variable, y: Any, inplace: bool = False, tolerate_inplace_aliasing: bool = False
 ) -> Variable:
-    return T.set_subtensor(x, y)
+    """Floats that went into a tensor of integers were cut short."""
+    return T.set_subtensor(x, T.cast(y, x.dtype) if isinstance(x, Variable) else y)
 
 
 def advanced_subtensor1(x: Any, ilist: Any) -> Variable:
@@ -145,6 +166,10 @@ def transfer(var: Any, target: Any = None) -> Variable:
     return as_variable(var)
 
 
+def tensor_copy(a: Any) -> Variable:
+    return Identity()(as_variable(a))
+
+
 def xlogx(x: Any) -> Variable:
     return T.xlogy(x, x)
 
@@ -180,8 +205,11 @@ class Unique:
     return_index: bool = False
     return_inverse: bool = False
     return_counts: bool = False
+    axis: int | None = None
 
     def __call__(self, x: Any) -> Any:
+        if self.axis is not None:
+            raise unsupported("the argument axis of Unique")
         return T.unique(x, self.return_index, self.return_inverse, self.return_counts)
 
 
@@ -229,7 +257,11 @@ def Rop(
 ) -> Any:
     if return_disconnected != "zero":
         raise unsupported(f"return_disconnected={return_disconnected!r} in Rop")
-    return T.Rop(f, wrt, eval_points, disconnected_outputs)
+    return Reading(T.Rop, "f eval_points")(f, wrt, eval_points, disconnected_outputs)
+
+
+Lop = Reading(T.Lop, "f eval_points")
+jacobian, hessian = Reading(T.jacobian, "expression"), Reading(T.hessian, "cost")
 
 
 def verify_grad(
@@ -243,6 +275,7 @@ def verify_grad(
     rel_tol: float | None = None,
     mode: Any = None,
     cast_to_output_type: bool = False,
+    no_debug_ref: bool = True,
 ) -> None:
     sg.verify_grad(fun, pt, n_tests, rng, eps, abs_tol=abs_tol, rel_tol=rel_tol)
 
