@@ -1,7 +1,7 @@
 """How well one-thread ranks share the conv net's training: mpiexec -n 2 python -m benchmarks.scaling
 
 Efficiency is one rank's time for a step over (ranks * their time), at the same global batch. While one rank
-is timed alone, the others sleep. Rounds of the two alternate, and the medians are compared.
+is timed alone, the others sleep. Rounds of the two alternate, and each round gives one efficiency.
 """
 
 import statistics
@@ -15,7 +15,7 @@ import symgraph as sg
 from examples.nn.digits import conv
 from symgraph import nn
 
-COMM, ROWS, ROUNDS = MPI.COMM_WORLD, 3072, 5
+COMM, ROWS, ROUNDS = MPI.COMM_WORLD, 3072, 9
 
 
 def stepper(comm, batch_size):
@@ -53,7 +53,7 @@ def exchange_seconds():
 
 def main():
     sg.config.num_threads = 1
-    lines = [f"| global batch | 1 rank | {COMM.size} ranks | efficiency |\n|---|---|---|---|"]
+    lines = [f"| global batch | 1 rank | {COMM.size} ranks | efficiency | range |\n|---|---|---|---|---|"]
     for batch_size in map(int, sys.argv[1:] or [64, 128, 256]):
         alone = stepper(None, batch_size) if COMM.rank == 0 else lambda: 0
         together, rounds = stepper(COMM, batch_size), []
@@ -62,8 +62,10 @@ def main():
             meet()
             rounds.append((one, together()))
         one, many = map(statistics.median, zip(*rounds, strict=True))
+        ratios = [first / second / COMM.size for first, second in rounds]
         lines.append(
-            f"| {batch_size} | {one * 1e3:.1f} ms | {many * 1e3:.1f} ms | **{one / many / COMM.size:.0%}** |"
+            f"| {batch_size} | {one * 1e3:.1f} ms | {many * 1e3:.1f} ms | "
+            f"**{statistics.median(ratios):.0%}** | {min(ratios):.0%} to {max(ratios):.0%} |"
         )
     size, seconds = exchange_seconds()
     if COMM.rank == 0:
