@@ -12,6 +12,7 @@ from codegen.runtime.jit import COMPILE_LOCK
 from codegen.runtime.threads import POOL
 from symgraph.compile import providers
 from symgraph.compile.definition import Definition
+from symgraph.compile.limits import check_size
 from symgraph.compile.variant import Axis, Variant, compile_variant
 from symgraph.configuration import OBSERVERS, config
 from symgraph.cores import thread_count
@@ -38,6 +39,7 @@ class NativeProgram:
         profile: bool,
         mode: str,
     ) -> None:
+        check_size(definition)
         blas = providers.choose().provider.table_address if mode == "llvm" else 0
         self.options = Options(
             single_output,

@@ -20,7 +20,9 @@ Path = tuple[tuple[Variable, bool], ...]  # the conditions of nested `ifelse`s, 
 
 
 def common_path(paths: Iterable[Path]) -> Path:
-    columns = zip(*paths, strict=False)
+    if len(distinct := set(paths)) == 1:
+        return distinct.pop()
+    columns = zip(*distinct, strict=False)
     return tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
@@ -34,7 +36,7 @@ def branch_paths(
     for node in reversed(order):
         for position, x in enumerate(inputs_of(node)):
             path = paths[family_of(node)]
-            if node.op and node.op.is_lazy and position and all(node.inputs[0] is not c for c, _ in path):
+            if node.op and node.op.is_lazy and position and node.inputs[0] not in dict(path):
                 path += ((node.inputs[0], position == 1),)
             other = paths.setdefault(family_of(x), path)
             if other != path:
