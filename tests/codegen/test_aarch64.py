@@ -1,0 +1,60 @@
+"""LLVM turns our code for Arm into objects on any machine. scripts/check_platform.sh runs such code."""
+
+import struct
+
+import numpy as np
+import pytest
+from llvmlite import binding
+
+import symgraph as sg
+import symgraph.tensor as T
+from codegen import pipeline
+from codegen.llvm.routines import routines_module
+from codegen.runtime import jit, linker
+from codegen.target import Target
+from tests.helpers import compiled
+
+ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon,+fp-armv8")
+ELF_MACHINE_OFFSET, ELF_AARCH64 = 18, 183
+
+
+def with_gradient(cost):
+    return lambda x: [(value := cost(x).sum()), T.grad(value, x)]
+
+
+PROGRAMS = {
+    "maths": lambda x: [f(x) for f in (T.exp, T.log, T.tanh, T.sin, T.erf, T.gammaln, T.sqrt, T.round)],
+    "integers": lambda x: [
+        (i := x.astype("int32")) // i.T,
+        i.astype("uint8").max(0),
+        x.argmax(1),
+        (x > 0).all(),
+    ],
+    "a sweep": with_gradient(lambda x: T.log1p((x[:, :1] - x[:, 0]) ** 2)),
+    "a layer": with_gradient(lambda x: T.nnet.softmax(x @ x.T)[:, 0]),
+    "a convolution": with_gradient(
+        lambda x: T.nnet.conv2d(x.reshape((4, 16, 8, 8)), x.reshape((64, 16, 2, 2)))
+    ),
+    "indexing": with_gradient(lambda x: T.sort(x[x[0].astype("int64"), ::-2]) ** 2),
+    "control": with_gradient(lambda x: sg.ifelse(x[0, 0] > 0, x.cumsum(0) ** 2, x)),
+}
+
+
+def machine_of(module):
+    with jit.COMPILE_LOCK:
+        return struct.unpack_from("<H", jit.Translation(str(module), ARM).result(), ELF_MACHINE_OFFSET)[0]
+
+
+@pytest.mark.parametrize(("dtype", "symbolic"), [("float32", True), ("float64", False)])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_and_the_routines_that_it_calls(name, dtype, symbolic):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    x = np.ones((64, 64), dtype)
+    (f := compiled(PROGRAMS[name], x, symbolic=symbolic))(x)
+    executable = f._program.variants[-1].executable
+    executable.target = ARM
+    with pipeline.compiling(executable.interned):
+        module = executable._generate().module
+    libraries = set(filter(None, map(linker._library_of, module.imports)))
+    assert {machine_of(x) for x in [module, *(routines_module(y, ARM) for y in libraries)]} == {ELF_AARCH64}
