@@ -87,7 +87,8 @@ def build(description: list[dict[str, Any]]) -> Any:
 
 def _class_named(name: str) -> type[Component]:
     """A script's own classes change module, from __main__, when another script imports it."""
-    moved = [cls for key, cls in CLASSES.items() if "." in key and key.endswith("." + name.split(".")[-1])]
+    own = "." + name.rpartition(".")[2]
+    moved = [cls for key, cls in CLASSES.items() if key.endswith(own) and f"__main__{own}" in (key, name)]
     if name not in CLASSES and len(moved) != 1:
         raise NotRebuildable(f"it has a layer of the class {name}: define or import that first")
     return CLASSES.get(name) or moved[0]

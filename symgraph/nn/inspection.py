@@ -77,9 +77,7 @@ def inspect(
     batch, kind = objective.checked(batch)
     graph = objective.graph(kind, training=training)
     calls = graph.context.calls
-    layers = {
-        name: x for name, x in net.named_layers().items() if x in calls and (x.weights or not x._children())
-    }
+    layers = {name: layer for name, layer in net._listed_layers().items() if layer in calls}
     outputs = [calls[layer][1] for layer in layers.values()]
     weights = [weight for layer in layers.values() for weight in layer.weights.values()]
     # Asking for the gradient of a softmax's output turns off the stable form, so that one is asked apart.
@@ -114,10 +112,11 @@ class LayerTime(NamedTuple):
 class Timings(dict[str, LayerTime]):
     """Each layer's times, by its name. It prints as a table."""
 
+    total: float  # an inner layer counts once, as a part of the one that holds it
+
     def __repr__(self) -> str:
-        total = sum(map(sum, self.values()))
         rows = [
-            [name, round(x.forward * 1e6), round(x.backward * 1e6), round(100 * sum(x) / total)]
+            [name, round(x.forward * 1e6), round(x.backward * 1e6), round(100 * sum(x) / self.total)]
             for name, x in self.items()
         ]
         return table(["layer", "forward, us", "backward, us", "share, %"], rows)
@@ -146,11 +145,11 @@ def time_layers(
             timeit.repeat(lambda: function(*arguments, *extra), repeat=repeats, number=1)
         )
 
+    layers = {name: layer for name, layer in net._listed_layers().items() if layer in context.calls}
+    inner = {part for layer in layers.values() for part in layer._walk()[1:]}
     timings = Timings()
     with net.fresh_state():
-        for name, layer in net.named_layers().items():
-            if layer not in context.calls or (layer._children() and not layer.weights):
-                continue
+        for name, layer in layers.items():
             source, output = context.calls[layer]
             cut = [] if source is context.calls[net][0] else [source]  # the data needs no gradient
             values = compiled([], [*cut, output])(*arguments)
@@ -160,4 +159,5 @@ def time_layers(
                 gradients = sg.grad(T.sum(output * cotangent), targets, disconnected_inputs="ignore")
                 backward = seconds(compiled([*cut, cotangent], [output, *gradients]), *values) - forward
             timings[name] = LayerTime(forward, max(backward, 0.0))
+    timings.total = sum(sum(timings[name]) for name, layer in layers.items() if layer not in inner)
     return timings

@@ -73,6 +73,11 @@ class Layer(Component):
         context = Context(mask=mask, **options)
         return inputs, self(x, context), context
 
+    def _listed_layers(self) -> dict[str, "Layer"]:
+        """Those that a table shows: all but the chains, which do nothing of their own."""
+        layers = self.named_layers().items()
+        return {name: x for name, x in layers if x.weights or not isinstance(x, Sequential)}
+
     def summary(self, input_shape: Sequence[int | None] | int | None = None) -> str:
         """A table of the layers and their weights and, given the shape of one item, their outputs' shapes."""
         shapes = {}
@@ -90,8 +95,7 @@ class Layer(Component):
                 ", ".join(f"{key} {shape_text(x.type.shape)}" for key, x in layer.weights.items()),
                 _count(layer.weights.values()),
             ]
-            for name, layer in self.named_layers().items()
-            if layer.weights or not layer._children()
+            for name, layer in self._listed_layers().items()
         ]
         total = _count(weight for layer in self._walk() for weight in layer.weights.values())
         text = table(["layer", "kind", *["output"] * bool(shapes), "weights", "count"], rows)

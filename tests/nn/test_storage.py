@@ -70,7 +70,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert values(nn.load("~/net")) == values(nn.load(tmp_path / "net")) == values(net)
 
 
-class Residual(nn.Layer):
+class Skip(nn.Layer):
     def __init__(self, inner, scales):
         super().__init__()
         self.inner, self.scales = inner, scales
@@ -81,7 +81,7 @@ class Residual(nn.Layer):
 
 def test_a_round_trip_keeps_sharing_names_freezing_and_dtypes(tmp_path, rng):
     tied = nn.Dense(np.int64(3), 3, "tanh", init=lambda rng, shape: rng.random(shape), dtype=np.float64)
-    net = nn.Sequential(iter([tied, Residual(tied, {"skip": (0.5,)}), nn.LayerNorm(3, name="norm")]))
+    net = nn.Sequential(iter([tied, Skip(tied, {"skip": (0.5,)}), nn.LayerNorm(3, name="norm")]))
     net["norm"].freeze()
     net.save(tmp_path / "new" / "net")
     loaded, x = nn.load(tmp_path / "new" / "net"), rng.normal(size=(2, 3))
@@ -101,10 +101,13 @@ def test_a_function_is_never_stored_but_its_net_can_take_the_weights(tmp_path):
 
 
 def test_an_unknown_class_is_named_and_never_imported(tmp_path, monkeypatch):
-    Residual(nn.ReLU(), {}).save(tmp_path / "net")
-    monkeypatch.delitem(nn.component.CLASSES, f"{__name__}.Residual")
-    with pytest.raises(ValueError, match=r"test_storage.Residual: define or import that first"):
+    Skip(nn.ReLU(), {}).save(tmp_path / "net")
+    monkeypatch.delitem(nn.component.CLASSES, f"{__name__}.Skip")
+    monkeypatch.setitem(nn.component.CLASSES, "unrelated.Skip", Skip)
+    with pytest.raises(ValueError, match=r"test_storage.Skip: define or import that first"):
         nn.load(tmp_path / "net")
+    monkeypatch.setitem(nn.component.CLASSES, "__main__.Skip", Skip)  # its module is run as a script
+    assert isinstance(nn.load(tmp_path / "net"), Skip)
 
 
 @pytest.mark.parametrize(

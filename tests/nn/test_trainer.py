@@ -289,6 +289,21 @@ def test_the_updates_that_a_callback_sees_add_up_to_the_change():
     np.testing.assert_allclose(start + sum(seen), trainer.net[0].b.get_value(), atol=1e-6)
 
 
+def test_a_layer_made_of_others_is_inspected_and_timed_too():
+    class Doubled(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.inner = nn.Dense(4, 3)
+
+        def forward(self, x, context):
+            return 2 * self.inner(x, context)
+
+    net = nn.Sequential([Doubled()])
+    found, timings = nn.Trainer(net, mode="numpy").inspect(X, Y), nn.time_layers(net, X, mode="numpy")
+    assert np.array_equal(found["doubled_1"].output, 2 * found["dense_1"].output)
+    assert list(timings) == ["doubled_1", "dense_1"] and str(timings).splitlines()[1].endswith(" 100")
+
+
 def test_each_layer_is_timed_and_left_alone():
     trainer = trainer_of()
     timings = nn.time_layers(trainer.net, X, repeats=1, mode="numpy")
