@@ -1,12 +1,11 @@
-"""Check random programs until enough have passed in a row. Run it again with the same log to go on."""
+"""Check random programs until enough have passed in a row. Run it again with the same folder to go on."""
 
 import argparse
 import itertools
 import json
-import signal
+import pickle
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 from tests.fuzz.checking import search
@@ -17,44 +16,50 @@ def batch_of(seed):
     return ("numba", 20) if seed % 2 else ("llvm", 980)
 
 
-def in_subprocess(seed):
-    """How many programs passed, or None. A crash leaves no traceback, so each is written down first."""
-    with tempfile.NamedTemporaryFile("r") as latest:
-        command = [sys.executable, "-m", "tests.fuzz", "--batch", str(seed), "--latest", latest.name]
+def run_batch(seed, folder, shrinks):
+    """A crash leaves no traceback, so each case is written down before it runs."""
+    (mode, count), latest = batch_of(seed), folder / f"{seed}.pickle"
+    passed = search(seed, count, mode, shrinks, on_case=lambda case: latest.write_bytes(pickle.dumps(case)))
+    latest.unlink()
+    return passed
+
+
+def run_batches(wanted, folder, first_seed):
+    log = folder / "log.jsonl"
+    log.touch()
+    batches = [json.loads(line) for line in log.read_text().splitlines()]
+    in_a_row = sum(itertools.takewhile(bool, (batch["passed"] for batch in reversed(batches))))
+    seed = batches[-1]["seed"] + 1 if batches else first_seed
+    while in_a_row < wanted:
+        command = [sys.executable, "-m", "tests.fuzz", "--folder", str(folder), "--batch", str(seed)]
         process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        if process.returncode < 0:
-            print(f"{signal.Signals(-process.returncode).name} in\n{latest.read()}", file=sys.stderr)
-    return None if process.returncode else int(process.stdout.split()[-1])
+        passed = 0 if process.returncode else int(process.stdout.split()[-1])
+        with log.open("a") as file:
+            print(json.dumps({"seed": seed, "mode": batch_of(seed)[0], "passed": passed}), file=file)
+        if not passed:
+            sys.exit(f"Batch {seed} ended with {process.returncode}. See --replay {folder}/{seed}.pickle")
+        in_a_row, seed = in_a_row + passed, seed + 1
+        print(f"{in_a_row:,} in a row", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("programs", type=int, nargs="?", default=50_000, help="how many in a row")
-    parser.add_argument("--log", type=Path, default=Path("fuzz.log"), help="a line for each batch")
-    parser.add_argument("--first-seed", type=int, default=0, help="for a new log")
-    parser.add_argument(
-        "--batch", type=int, metavar="SEED", help="run this batch alone, and shrink a failure"
-    )
-    parser.add_argument("--latest", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, default=Path("fuzz-run"), help="for the log and failed cases")
+    parser.add_argument("--first-seed", type=int, default=0, help="for a new folder")
+    parser.add_argument("--batch", type=int, metavar="SEED", help="run this batch alone")
+    parser.add_argument("--shrink", action="store_true", help="with --batch, make a failure small")
+    parser.add_argument("--replay", type=Path, metavar="CASE", help="print one saved case and run it")
     options = parser.parse_args()
-    if options.batch is not None:
-        mode, count = batch_of(options.batch)
-        write_down = lambda case: options.latest and options.latest.write_text(str(case))  # noqa: E731
-        print(search(options.batch, count, mode, shrinks=not options.latest, on_case=write_down))
+    if options.replay:
+        print(case := pickle.loads(options.replay.read_bytes()), flush=True)
+        case.check()
         return
-    options.log.touch()
-    batches = [json.loads(line) for line in options.log.read_text().splitlines()]
-    in_a_row = sum(itertools.takewhile(bool, (batch["passed"] for batch in reversed(batches))))
-    for seed in itertools.count(batches[-1]["seed"] + 1 if batches else options.first_seed):
-        print(f"{in_a_row:,} in a row")
-        if in_a_row >= options.programs:
-            return
-        passed = in_subprocess(seed)
-        with options.log.open("a") as log:
-            print(json.dumps({"seed": seed, "mode": batch_of(seed)[0], "passed": passed}), file=log)
-        if not passed:
-            sys.exit(f"To repeat and shrink it: python -m tests.fuzz --batch {seed}")
-        in_a_row += passed
+    options.folder.mkdir(exist_ok=True)
+    if options.batch is None:
+        run_batches(options.programs, options.folder, options.first_seed)
+    else:
+        print(run_batch(options.batch, options.folder, options.shrink))
 
 
 if __name__ == "__main__":

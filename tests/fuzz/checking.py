@@ -72,12 +72,12 @@ class Case:
             lengths = {n: b.pick([m for m in LENGTHS if m <= n + 2]) for n in changing}
             resized = {x: b.recipes[x](lambda n: lengths.get(n, n)) for x in first if x in b.recipes}
             self.calls.append(first | resized)
-        self.layouts = [b.pick(LAYOUTS) for _ in self.inputs]
+        self.layouts = [b.pick(["plain"] * 3 + [*LAYOUTS]) for _ in self.inputs]
 
     def __str__(self):
         shapes = (f"shapes: {[call[x].shape for x in self.leaves if x in call]}" for call in self.calls)
         updated = f"updated leaves: {[self.leaves.index(x) for x in self.updates]}"
-        return "\n".join([str(self.conditions), self.graph, updated, *shapes])
+        return "\n".join([str(self.conditions), self.graph, updated, f"arguments: {self.layouts}", *shapes])
 
     def check(self):
         oracle = sg.function(self.inputs, self.outputs, "numpy", self.updates, on_unused_input="ignore")
@@ -106,7 +106,7 @@ class Case:
         """The outputs and the new state, or the refusal. Neither may touch what it should not."""
         for x in self.cells:
             x.set_value(call[x])
-        arguments = [layout(call[x]) for layout, x in zip(self.layouts, self.inputs, strict=True)]
+        arguments = [LAYOUTS[layout](call[x]) for layout, x in zip(self.layouts, self.inputs, strict=True)]
         try:
             return [*f(*arguments), *(x.get_value() for x in self.cells)]
         except _REFUSALS as error:

@@ -86,12 +86,12 @@ def _read_only(array):
 
 
 # The same values, held in other ways.
-LAYOUTS = [
-    *[np.copy] * 4,
-    lambda x: np.array(x, order="F"),
-    lambda x: np.stack([x, x], axis=-1)[..., 0],
-    lambda x: np.asarray(np.flip(np.flip(x).copy())),
-    lambda x: x.astype(x.dtype.newbyteorder()),
-    _unaligned,
-    _read_only,
-]
+LAYOUTS = {
+    "plain": np.copy,
+    "Fortran": lambda x: np.array(x, order="F"),
+    "strided": lambda x: np.stack([x, x], axis=-1)[..., 0],
+    "reversed": lambda x: np.asarray(np.flip(np.flip(x).copy())),
+    "byte-swapped": lambda x: x.astype(x.dtype.newbyteorder()),
+    "unaligned": _unaligned,
+    "read-only": _read_only,
+}

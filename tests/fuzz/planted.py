@@ -47,7 +47,7 @@ def batches_to_catch(path, right, wrong):
             shutil.copytree(ROOT / package, Path(folder, package))
         Path(folder, path).write_text((ROOT / path).read_text().replace(right, wrong))
         for count, seed in enumerate(_SEEDS, 1):
-            command = [sys.executable, "-m", "tests.fuzz", "--batch", str(seed), "--latest", "latest"]
+            command = [sys.executable, "-m", "tests.fuzz", "--batch", str(seed)]
             process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
             if process.returncode < 0 or "AssertionError" in process.stderr:
                 return count
