@@ -5,6 +5,7 @@ Values are in SSA form from the start, so the result goes to the back end with n
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -155,8 +156,9 @@ class Builder:
 
     def __str__(self) -> str:
         body = "\n".join(line for piece in self.pieces for line in piece)
-        # In its hurry, LLVM 22 aborts on some constant masks that it has no mask registers for.
-        hurries = self.is_cold and (self.target.free_masks or " x i1>" not in body)
+        # Hurried, LLVM 22 aborts on some masks; and without AVX-512 it reads 16 bytes to select one float.
+        unsafe = " x i1>" if self.target.free_masks else r"float|double|<\d"
+        hurries = self.is_cold and not re.search(unsafe, body)
         return f"{self.header}{' noinline optnone' * hurries} {{\n{body}\n}}"
 
     def cut(self) -> list[str]:

@@ -1,13 +1,33 @@
 """Each fault that the random programs found, made small."""
 
+import numpy as np
+import pytest
+
 import symgraph as sg
 import symgraph.tensor as T
 from codegen.llvm import program
+from codegen.schedule import blocks
 from tests.helpers import assert_matches_oracle
 
 
-def test_a_cold_kernel_with_a_constant_mask_compiles(instruction_set, monkeypatch, rng):
+@pytest.fixture
+def cold_kernels(instruction_set, monkeypatch):
     monkeypatch.setattr(program, "_LONG_WORK", 1)
     monkeypatch.setattr(program, "_COLD_SHARE", 2)
+
+
+def test_a_cold_select_reads_only_its_own_float(cold_kernels):
+    with sg.config.change_flags(check_memory=True):
+        assert_matches_oracle(lambda c, x, y: T.minimum(y, T.switch(c > 0, x, c)), *np.float32([1, 2, 3]))
+
+
+def test_a_cold_kernel_with_a_constant_mask_compiles(cold_kernels, rng):
     with sg.config.change_flags(parallel_work=128):
         assert_matches_oracle(lambda x: T.all(x > 0.001, (0, 2)), rng.random((40, 5, 301)))
+
+
+def test_a_cold_kernel_that_carries_a_mask_compiles(cold_kernels, monkeypatch):
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", 64)
+    monkeypatch.setattr(blocks, "_POLLED_WORK", 1000)
+    with sg.config.change_flags(parallel_work=128):
+        assert_matches_oracle(T.all, np.ones((301, 64, 2, 2)))
