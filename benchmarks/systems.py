@@ -1,5 +1,6 @@
 """Each system imports itself, and returns a function that turns a workload into a callable step."""
 
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -29,8 +30,14 @@ def _graph_step(library, T, ops, workload, symbolic=False):
         slots = [library.shared(np.zeros_like(workload.parameters[name])) for _ in range(workload.slots)]
         values = [T.cast(value, workload.dtype) for value in workload.update(ops, parameter, gradient, slots)]
         updates += zip([parameter, *slots], values, strict=True)
-    declared = [library.In(x, symbolic_axes=[0]) if symbolic else x for x in inputs.values()]
-    return partial(library.function(declared, loss, updates=updates), *workload.batch.values())
+    step = library.function([*inputs.values()], loss, updates=updates)
+    if symbolic:  # as a user's sizes become so: by a call on other sizes, which is then undone
+        state = {x: x.get_value() for x, _ in updates}
+        with suppress(ValueError):  # the shortened arrays need not fit each other
+            step(*(x[1:] for x in workload.batch.values()))
+        for x, value in state.items():
+            x.set_value(value)
+    return partial(step, *workload.batch.values())
 
 
 def _graph_operations(library, T, **others):

@@ -50,13 +50,14 @@ class NativeProgram:
             config.check_memory,
             mode,
         )
-        self.varying = varying
+        self.declared = varying
         self.definition, self.measure = _with_measured_sizes(definition, varying, self.options)
         self.optimized = self.definition.with_results(optimize(self.definition.results))
         self.rewritten = self.optimized.results
         used = leaves([*self.definition.results, *definition.updates])
         self.shared = [x for x in used if isinstance(x, SharedVariable)]
         self.first_seen: dict[Axis, int] = {}
+        self.longest: dict[Axis, int] = {}  # of the axes that were seen to change
         self.variants: list[Variant] = []  # oldest first: those are the most specialised, so the fastest
         self.compilations = 0
 
@@ -99,13 +100,15 @@ class NativeProgram:
         POOL.resize(thread_count())  # the process may have been pinned to other cores meanwhile
         for x, array in arrays.items():
             for axis, length in enumerate(array.shape):
-                if self.first_seen.setdefault((x, axis), length) != length:
-                    self.varying.setdefault((x, axis))
+                first = self.first_seen.setdefault((x, axis), length)
+                if first != length and (x, axis) not in self.declared:
+                    self.longest[x, axis] = max(first, length, self.longest.get((x, axis), 0))
         variant = compile_variant(
             self.definition,
             self.optimized,
             arrays,
-            self.varying,
+            dict.fromkeys(self.longest) | self.declared,
+            self.longest,
             self.options,
             self.compilations >= _VARIANTS_BEFORE_GENERAL,
         )

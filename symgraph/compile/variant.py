@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from codegen import pipeline
-from codegen.ir.sizes import Size, Symbol
+from codegen.ir.sizes import LARGE, Size, Symbol, estimate, volume
 from codegen.ir.stages import Program, Signature, Stage, distinct
 from codegen.options import Options
 from codegen.runtime.cache import DiskCache
@@ -17,6 +17,7 @@ from symgraph.configuration import config
 from symgraph.graph.sizes import UNKNOWN, Operand
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Array, Variable
+from symgraph.ops.control import Scan
 from symgraph.ops.inference import infer, size_nodes
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 Axis = tuple[Variable, int]
 
 _SHORT_AXIS, _TYPICAL_SHORT_AXIS, _TYPICAL_LAST_AXIS = 64, 16, 512
+_SMALLEST_BATCH, _LARGEST_ITEM = 256, 1024
 _LARGEST_SYMBOL = 1 << 40  # so that no guard overflows; a larger integer is compiled as a literal
 
 
@@ -55,10 +57,14 @@ def compile_variant(
     rewritten: Definition,
     arrays: Mapping[Variable, Array],
     varying: Mapping[Axis, int | None],
+    longest: Mapping[Axis, int],
     options: Options,
     is_general: bool,
 ) -> Variant:
-    """`arrays` holds the inputs' values, then the shared variables'. The axes in `varying` become symbols."""
+    """`arrays` holds the inputs' values, then the shared variables'. The axes in `varying` become symbols.
+
+    Each may have a usual length; `longest` has the greatest so far of those that were seen to change.
+    """
     with pipeline.compiling():
         sizes, symbols = SymbolicSizes(is_general), dict[Axis | Variable, Symbol]()
         orders = toposort(original.results), toposort(rewritten.results)
@@ -91,6 +97,7 @@ def compile_variant(
             if usual and isinstance(length := leaves[x].shape[axis], Symbol):
                 length.typical = usual
         operands = infer(orders[1], leaves, sizes)
+        _mark_batch(longest, leaves, operands)
         supplied = {x: Stage(x.name or f"input_{n}", x.dtype, leaves[x].shape) for n, x in enumerate(leaves)}
         lowering = Lowering(operands, sizes, dict(supplied), [])
         program, resized = _program(rewritten, lowering)
@@ -116,6 +123,19 @@ def _mark_short_axes(leaves: Mapping[Variable, Operand], sizes: SymbolicSizes) -
         last = shape[-1] if len(shape) > 1 else None
         if isinstance(last, Symbol) and last not in long:
             last.typical = _TYPICAL_SHORT_AXIS if sizes.at_most(last, _SHORT_AXIS) else _TYPICAL_LAST_AXIS
+
+
+def _mark_batch(
+    longest: Mapping[Axis, int], leaves: Mapping[Variable, Operand], operands: Mapping[Variable, Operand]
+) -> None:
+    """Plan for a batch like those seen, if storing every value would take little memory for each item."""
+    shapes = {x.shape for x in operands.values() if not all(isinstance(size, int) for size in x.shape)}
+    has_hidden_values = any(isinstance(x.op, Scan) for x in operands)
+    if has_hidden_values or any(estimate(volume(shape)) > _LARGEST_ITEM * LARGE for shape in shapes):
+        return
+    for (x, axis), length in longest.items():
+        if isinstance(size := leaves[x].shape[axis], Symbol) and size.typical == LARGE:
+            size.typical = min(max(1 << length.bit_length(), _SMALLEST_BATCH), LARGE)
 
 
 def _program(definition: Definition, lowering: Lowering) -> tuple[Program, list[Stage]]:

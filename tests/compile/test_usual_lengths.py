@@ -14,3 +14,21 @@ def test_a_usual_length_changes_the_plan_and_limits_nothing(rng):
         assert f.stats.variants == 1
         plans.append(f.explain("loops"))
     assert plans[0] != plans[1]
+
+
+def test_a_batch_that_changes_is_planned_for_the_lengths_seen(rng):
+    x, W = T.matrix(shape=(None, 300)), rng.normal(size=(300, 200))
+    seen, told = (sg.function([y], T.tanh(x @ W)) for y in (x, sg.In(x, symbolic_axes={0: 256})))
+    for rows in (64, 3, 5000):
+        data = rng.normal(size=(rows, 300))
+        np.testing.assert_array_equal(seen(data), told(data))
+    assert seen.stats.variants == 2
+    assert seen.explain("loops") == told.explain("loops")
+
+
+def test_short_lengths_seen_do_not_make_a_pairwise_value_stored(rng):
+    x, W = T.matrix(shape=(None, 50)), rng.normal(size=(50, 2000)) / 50
+    f = sg.function([x], T.grad(T.sum(T.sqr(T.tanh(x @ W).sum(axis=0))), x))
+    for rows in (3, 4, 8000):
+        f(rng.normal(size=(rows, 50)))
+    assert f.stats.scratch_bytes < 8000 * 2000 * 2
