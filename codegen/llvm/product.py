@@ -9,6 +9,7 @@ from codegen.ir.loops import Matrix, Tile
 from codegen.llvm.builder import Builder, Module, Value, constant
 
 PANEL_DEPTH = 256  # also the length of each float32 partial sum
+_DIRECT_ROWS = 16
 
 
 def product_name(tile: Tile) -> str:
@@ -49,7 +50,13 @@ def _define_product(module: Module, tile: Tile) -> None:
         k0, j0 = slab.counter, strip.counter
         steps, columns = b.min(b.sub(depth, k0), PANEL_DEPTH), b.min(b.sub(n, j0), width)
         corner = b.element(right, b.add(b.mul(k0, b_down), b.mul(j0, b_across)), dtype)
-        b.call(pack, "void", panel, corner, b_down, b_across, steps, columns)
+        # A few rows would not repay the packing, so they read a whole strip where it lies.
+        is_direct = b.all(
+            b.compare(m, "sle", _DIRECT_ROWS), b.compare(b_across, "eq", 1), b.compare(columns, "eq", width)
+        )
+        with b.when(b.negate(is_direct)):
+            b.call(pack, "void", panel, corner, b_down, b_across, steps, columns)
+        source, pitch = b.select(is_direct, corner, panel), b.select(is_direct, b_down, width)
         inside = b.first_lanes(columns, width)
         kept = b.first_lanes(b.select(b.compare(b.op("or", k0, accumulate), "ne", 0), columns, 0), width)
         with b.loop(0, m, tile.rows) as band:
@@ -57,7 +64,7 @@ def _define_product(module: Module, tile: Tile) -> None:
             rows = [b.min(b.add(band.counter, r), b.sub(m, 1)) for r in range(tile.rows)]
             starts = [b.element(left, b.add(b.mul(row, a_down), b.mul(k0, a_across)), dtype) for row in rows]
             with b.loop(0, steps, carried=[zeros] * tile.rows) as step:
-                vector = b.load(b.element(panel, b.mul(step.counter, width), dtype), dtype, width)
+                vector = b.load(b.element(source, b.mul(step.counter, pitch), dtype), dtype, width)
                 along = b.mul(step.counter, a_across)
                 factors = [b.splat(b.item(start, along, dtype), width) for start in starts]
                 step.carried = [

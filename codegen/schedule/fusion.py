@@ -124,9 +124,13 @@ def fuse(
     checks: list[Stage],
     parallel_work: int,
     keeps_values: bool,
+    batch: Size | None,
 ) -> list[Group]:
-    """Greedy list scheduling: fill a group with every ready task that fits, then open the next."""
-    graph = _Dependencies(tasks, updates, checks, parallel_work)
+    """Greedy list scheduling: fill a group with every ready task that fits, then open the next.
+
+    Tasks whose rows are `batch` stay together, however small, so that each thread keeps its own rows.
+    """
+    graph = _Dependencies(tasks, updates, checks, parallel_work, batch)
     backlog = sorted(graph.entry(task) for task, count in graph.waiting_for.items() if count == 0)
     groups: list[Group] = []
     while backlog:
@@ -163,7 +167,7 @@ def _admitted(group: Group, task: Task, graph: "_Dependencies") -> list[Task] | 
             return None
         if group.rows is None and not (graph.is_small(task) or (task.is_commit and group.gains_from(task))):
             return None
-        if group.rows is not None and not any(map(group.gains_from, members)):
+        if group.rows is not None and not (graph.is_batched(task) or any(map(group.gains_from, members))):
             return None
     fitted = [group.fitted(member) for member in members if member.stage not in group.made]
     if None in fitted or (len(members) > 1 and fitted[-1] is not task):
@@ -178,9 +182,14 @@ class _Dependencies:
     """What each task waits for. A streamed task is never scheduled alone: it comes with its readers."""
 
     def __init__(
-        self, tasks: list[Task], updates: dict[Stage, Stage], checks: list[Stage], parallel_work: int
+        self,
+        tasks: list[Task],
+        updates: dict[Stage, Stage],
+        checks: list[Stage],
+        parallel_work: int,
+        batch: Size | None,
     ) -> None:
-        self.parallel_work = parallel_work
+        self.parallel_work, self.batch = parallel_work, batch
         self.position = {task: position for position, task in enumerate(tasks)}
         self.overwrites = {value: cell for cell, value in updates.items()}
         self.streams: dict[Task, list[Task]] = {}
@@ -236,8 +245,11 @@ class _Dependencies:
     def work(self, task: Task) -> int:
         return sum(estimate(member.work) for member in (*self.streams[task], task))
 
+    def is_batched(self, task: Task) -> bool:
+        return len(task.loops) > 1 and task.row is not None and task.row.extent == self.batch
+
     def is_small(self, task: Task) -> bool:
-        return not self.streams[task] and self.work(task) < self.parallel_work
+        return not (self.streams[task] or self.is_batched(task)) and self.work(task) < self.parallel_work
 
     def entry(self, task: Task) -> _Entry:
         """Light tasks go first: they are cheap, and the more sweeps are ready at once, the more fuse."""

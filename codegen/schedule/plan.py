@@ -12,6 +12,7 @@ from codegen.schedule.in_place import scatters_in_place
 from codegen.schedule.kernels import KernelBuilder
 from codegen.schedule.memory import Home, View, homes, plan_arena, whole
 from codegen.schedule.placement import place
+from codegen.schedule.recurrences import divided_by_batch
 from codegen.schedule.scalars import with_scalars_in_registers
 from codegen.schedule.shaping import commits, shape_tasks
 from codegen.target import Target
@@ -78,7 +79,7 @@ class Scheduler:
         self, program: Program, views: dict[Stage, View], interruptible: bool, is_step: bool
     ) -> tuple[list[Statement], Size]:
         """The code of `program` and its work. `views` starts with the supplied stages and the outputs."""
-        groups = self._groups(program)
+        groups = self._groups(program, is_step)
         for task in reversed([task for group in groups for task in group.tasks if not task.is_commit]):
             for result, start in task.continues.items():
                 if result in views:
@@ -106,7 +107,7 @@ class Scheduler:
             work += cost
         return body, work
 
-    def _groups(self, program: Program) -> list[Group]:
+    def _groups(self, program: Program, is_step: bool) -> list[Group]:
         in_place = scatters_in_place(program)
         updates = {cell: value for cell, value in program.updates.items() if cell not in in_place}
         operands = [
@@ -123,7 +124,9 @@ class Scheduler:
         placement = place(stored)
         tasks = shape_tasks(placement) + commits(updates, in_place)
         self.reasons |= placement.reasons
-        return fuse(tasks, updates, list(program.checks), self.target.parallel_work, self.keeps_costly_values)
+        threshold = self.target.parallel_work
+        tasks, batch = divided_by_batch(tasks, threshold) if is_step else (tasks, None)
+        return fuse(tasks, updates, list(program.checks), threshold, self.keeps_costly_values, batch)
 
     def _repeat(
         self, region: Repeat, views: dict[Stage, View], interruptible: bool

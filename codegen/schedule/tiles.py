@@ -33,4 +33,4 @@ def product_block(task: Task, target: Target) -> int:
         return 1
     # Each call packs the right operand again, which a tall block amortises; threads need several blocks.
     extent = estimate(task.row.extent)
-    return 96 if extent >= 384 else 64 if extent >= 128 else 32
+    return 96 if extent >= 384 else 64 if extent >= 128 else 32 if extent >= 64 else 16

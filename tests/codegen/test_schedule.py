@@ -9,7 +9,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
-from tests.helpers import assert_matches_oracle, assert_same, compiled
+from tests.helpers import assert_matches_oracle, assert_same, compiled, run
 
 
 def gram(x, y):
@@ -324,3 +324,16 @@ def test_a_symbolic_row_sum_puts_its_lanes_along_the_row(rng):
     f(x)
     (vector_loop,) = (line for line in f.explain("loops").splitlines() if "lanes" in line)
     assert "for j in 0 .. n0" in vector_loop
+
+
+def test_a_recurrent_step_is_one_kernel_divided_by_its_batch(rng):
+    def loss(x, U):
+        states = sg.scan(lambda item, h: T.tanh(item + h @ U) * T.nnet.sigmoid(h), x, T.zeros_like(x[0]))[0]
+        return T.grad(T.sum(states**2), U)
+
+    for batch, width in [(32, 128), (45, 100)]:
+        arrays = rng.normal(size=(3, batch, width)), rng.normal(size=(width, width)) / 10
+        f = compiled(loss, *arrays)
+        assert_same(f(*arrays), run(loss, *arrays, mode="numpy"))
+        in_steps = [line for line in f.explain("loops").splitlines() if line.startswith("        kernel")]
+        assert len(in_steps) == 2 and all("in parallel" in line for line in in_steps)
