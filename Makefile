@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: .venv/tsne.installed
 	$(BIN)/python examples/tsne/tsne.py tsne.png
@@ -21,6 +21,11 @@ bench: .venv/tsne.installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.elementwise
 	$(BIN)/python -m benchmarks.providers
 
+# The same tests of mode="cuda" on a real GPU, then its benchmark.
+gpu: .venv/dev.installed .venv/cuda.installed .venv-gpu-peers/installed
+	NUMBA_ENABLE_CUDASIM=0 SYMGRAPH_TEST_BACKENDS=all $(BIN)/python -m pytest tests/backends -k cuda
+	NUMBA_ENABLE_CUDASIM=0 $(BIN)/python -m benchmarks.gpu --peers .venv-gpu-peers/bin/python
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -30,6 +35,15 @@ $(BIN)/python:
 
 .venv/dev.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[tsne,dev]"
+	touch $@
+
+.venv/cuda.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[cuda]"
+	touch $@
+
+.venv-gpu-peers/installed:
+	$(PYTHON) -m venv .venv-gpu-peers
+	.venv-gpu-peers/bin/python -m pip install --quiet "jax[cuda12]" torch
 	touch $@
 
 # The peers have their own environment, since PyTensor caps numba's version.

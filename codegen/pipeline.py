@@ -34,6 +34,10 @@ def executable_for(
         from codegen.numba.executable import NumbaExecutable
 
         return NumbaExecutable(program, signature, cells, options)
+    if options.mode == "cuda":
+        from codegen.cuda.executable import CudaExecutable
+
+        return CudaExecutable(program, signature, cells, options, cache)
     return Executable(program, signature, cells, options, cache)
 
 

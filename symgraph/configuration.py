@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
-MODES = ("llvm", "numba", "numpy")
+MODES = ("llvm", "numba", "numpy", "cuda")
 PROVIDERS = ("tile", "openblas", "mkl")
 MAX_THREADS = 256
 OBSERVERS: dict[str, Callable[[Any], None]] = {}  # settings that take effect at once

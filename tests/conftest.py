@@ -6,6 +6,8 @@ import pytest
 import symgraph as sg
 from codegen import target
 
+os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")  # numba reads it when it is imported; 0 takes a real GPU
+
 
 @pytest.fixture(autouse=True, scope="session")
 def no_disk_cache():

@@ -24,7 +24,7 @@ from codegen.schedule.plan import Schedule
 _SLOT_ALIGNMENT = 256
 
 
-class _Layout(NamedTuple):
+class CallLayout(NamedTuple):
     """What follows from the shapes and integers of one call."""
 
     symbols: list[int]
@@ -98,7 +98,9 @@ class NumbaExecutable:
                     return False
         return True
 
-    def _layout_for(self, shapes: tuple[tuple[int, ...], ...], integers: tuple[int, ...]) -> _Layout | None:
+    def _layout_for(
+        self, shapes: tuple[tuple[int, ...], ...], integers: tuple[int, ...]
+    ) -> CallLayout | None:
         signature = self.signature
         found = [
             x
@@ -124,13 +126,13 @@ class NumbaExecutable:
         ):
             return None
         slots = [value_of(sizes.round_up(value_of(size), _SLOT_ALIGNMENT)) for size in self.slots]
-        return _Layout(
+        return CallLayout(
             [value_of(symbol) for symbol in signature.symbols],
             [tuple(map(value_of, stage.shape)) for stage in self.program.outputs],
             [0, *itertools.accumulate(slots)],
         )
 
-    def call(self, given: Sequence[Any], layout: _Layout) -> Any:
+    def call(self, given: Sequence[Any], layout: CallLayout) -> Any:
         stages, resized = self.program.outputs, self.signature.resized
         outputs = [self.arrays.empty(shape, x.dtype) for shape, x in zip(layout.outputs, stages, strict=True)]
         arena, self.spare[0] = self.spare[0], None
@@ -140,7 +142,7 @@ class NumbaExecutable:
         returned = len(outputs) - len(resized)
         try:
             with RunningCall(slots, self.host_functions) as call, np.errstate(all="ignore"):
-                self.run(*(x.reshape(-1) for x in (*given, *outputs)), *layout.symbols, call)
+                self.execute(*(x.reshape(-1) for x in (*given, *outputs)), *layout.symbols, call)
                 for stage, array in zip(resized, outputs[returned:], strict=True):
                     call.commit()
                     self.cells[self.signature.cells.index(stage)][:] = self.as_state(array), False
@@ -150,6 +152,9 @@ class NumbaExecutable:
             self.spare[0] = arena if layout.slots[-1] else None
         results = [self.as_result(x) for x in outputs[:returned]]
         return results[0] if self.options.single_output else results
+
+    def execute(self, *arguments: Any) -> None:
+        self.run(*arguments)
 
     def as_state(self, array: Any) -> Any:
         return array

@@ -43,6 +43,7 @@ class Module:
         {"pow": "{} ** {}", "maximum": "maximum({}, {})", "minimum": "minimum({}, {})"},
     )
     more_names: Sequence[str] = ("maximum", "minimum")
+    kernel_decorator = "kernel"
 
     def __init__(self, tree: Loops, program: Program, signature: Signature) -> None:
         self.tree, self.cells = tree, {tree.external[cell] for cell in program.updates}
@@ -95,7 +96,7 @@ class Module:
 
         parameters = [f"{writer.parameters[x]}: {annotation(x)}" for x in taken]
         name = self.names.fresh(kernel.name)
-        self.define("kernel", name, parameters, writer.lines, kernel.origins[:4])
+        self.define(self.kernel_decorator, name, parameters, writer.lines, kernel.origins[:4])
         return name, taken
 
     def function_for(self, expr: Expr) -> str:

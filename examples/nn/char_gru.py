@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from symgraph import nn
+from symgraph import config, nn
 
 ROWS, LENGTH = 32, 64
 
@@ -46,7 +46,9 @@ def main():
     parser.add_argument("--sample-every", type=int, default=250, metavar="STEPS")
     parser.add_argument("--temperature", type=float, default=0.6)
     parser.add_argument("--run-dir", type=Path, help="by default a folder in runs/ for this text and net")
+    parser.add_argument("--mode", default=config.mode, help="cuda runs on an NVIDIA GPU")
     options = parser.parse_args()
+    config.mode = options.mode
     sys.stdout.reconfigure(errors="replace")  # a sample that the terminal cannot show must not end the run
 
     try:

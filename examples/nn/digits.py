@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from symgraph import nn
+from symgraph import config, nn
 
 
 def read_idx(path, axes):
@@ -96,7 +96,9 @@ def main():
     parser.add_argument("--batch-size", type=int, help="by default 128 for the MLP and 64 for the conv net")
     parser.add_argument("--rate", type=float, help="by default 0.001, and 0.01 for the small digits")
     parser.add_argument("--run-dir", help="keep a log, a plot and checkpoints here, and resume from them")
+    parser.add_argument("--mode", default=config.mode, help="cuda runs on an NVIDIA GPU")
     options, comm = parser.parse_args(), communicator()
+    config.mode = options.mode
 
     (X, y), test = idx_folder(options.data) if options.data else small_digits()
     layers = (mlp if options.net == "mlp" else conv)(*X.shape[2:], classes=int(y.max()) + 1)

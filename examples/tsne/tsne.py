@@ -1,6 +1,7 @@
 """Exact t-SNE of scikit-learn's handwritten digits: write the loss, and let symgraph do the rest.
 
 Usage: python examples/tsne/tsne.py [picture.png]
+With SYMGRAPH_MODE=cuda in the environment, it runs on an NVIDIA GPU.
 """
 
 import sys

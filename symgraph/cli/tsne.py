@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from symgraph import manifold
+from symgraph.configuration import MODES
 from symgraph.manifold.extra import require
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dimensions", type=_count, default=2, metavar="N", help="pictures show the first two (default: 2)")
     add("--iterations", type=_count, default=1000, metavar="N", help="(default: 1000)")
     add("--seed", type=_count, default=0, metavar="N", help="(default: 0)")
+    add("--mode", choices=MODES, help="cuda runs on an NVIDIA GPU (default: llvm)")
 
     add = parser.add_argument_group("output").add_argument
     add(
@@ -74,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             _make_map(arguments)
-    except (ImportError, MemoryError, OSError, ValueError) as error:
+    except (ImportError, MemoryError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"symgraph tsne: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -100,6 +102,7 @@ def _make_map(arguments: argparse.Namespace) -> None:
         init="random" if arguments.metric == "precomputed" else "pca",
         method=arguments.method,
         random_state=arguments.seed,
+        mode=arguments.mode,
         verbose=not arguments.quiet and sys.stderr.isatty(),
     )
     points = model.fit_transform(_prepared(table.features, arguments))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from operator import index
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from symgraph.compile.composites import Packing
 from symgraph.compile.definition import Definition, Pairs, conformed, define
 from symgraph.compile.evaluator import NumpyProgram
@@ -14,7 +16,7 @@ from symgraph.configuration import MODES, config
 from symgraph.graph.composite import Composite, by_parts
 from symgraph.graph.origin import current_origin
 from symgraph.graph.serialize import VERSION, check_version
-from symgraph.graph.shared import SharedVariable, convert
+from symgraph.graph.shared import SharedVariable, convert, imported
 from symgraph.graph.traversal import leaves, toposort
 from symgraph.graph.variable import EMULATED, Array, Variable
 from symgraph.ops.base import as_variable, normal_axes, normal_axis
@@ -83,6 +85,10 @@ class Function:
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
         if EMULATED and _needs_emulation(toposort(definition.results)):
+            if mode == "cuda":
+                raise NotImplementedError(
+                    f'mode="cuda" has no {", ".join(EMULATED)}, which runs only on the CPU'
+                )
             mode = "numpy"
         self.name, self.mode, self._flushes = name, mode, config.flush_denormals
         self._definition, self._inputs, self._layout = definition, list(inputs), layout
@@ -123,6 +129,7 @@ class Function:
         try:
             result = program.run(arguments)
         except FoundNaN:
+            arguments = [np.asarray(x) for x in arguments]  # some may be on a GPU
             raise FloatingPointError(explanation(self._definition, arguments, self.mode != "numpy")) from None
         for position in reversed(self._updated):
             option = self._inputs[position]
@@ -152,10 +159,13 @@ class Function:
             values[found[0]] = value
         arrays = []
         for position, option in enumerate(self._inputs):
-            default = option.value.cell[0] if isinstance(option.value, SharedVariable) else option.value
+            default = (
+                np.asarray(option.value.cell[0]) if isinstance(option.value, SharedVariable) else option.value
+            )
             value = values.get(position, default)
             if value is None:
                 raise TypeError(f"input {position}, {option.variable}, has no value")
+            value = imported(value) if self.mode == "cuda" else value
             arrays.append(convert(value, option.variable, option.allow_downcast, option.strict))
         return arrays
 

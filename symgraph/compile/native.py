@@ -17,7 +17,7 @@ from symgraph.compile.variant import Axis, Variant, compile_variant
 from symgraph.configuration import OBSERVERS, config
 from symgraph.cores import thread_count
 from symgraph.graph.printing import format_graph
-from symgraph.graph.shared import SharedVariable, aligned_copy
+from symgraph.graph.shared import SharedVariable, aligned_copy, is_on_gpu
 from symgraph.graph.traversal import family_of, leaves, substitute, toposort
 from symgraph.graph.variable import Array, Variable, constant
 from symgraph.ops.control import branch_paths, only_within
@@ -54,6 +54,10 @@ class NativeProgram:
         self.definition, self.measure = _with_measured_sizes(definition, varying, self.options)
         self.optimized = self.definition.with_results(optimize(self.definition.results))
         self.rewritten = self.optimized.results
+        if mode == "cuda":
+            from symgraph.compile import gpu
+
+            gpu.require_gpu_for(self.rewritten)
         used = leaves([*self.definition.results, *definition.updates])
         self.shared = [x for x in used if isinstance(x, SharedVariable)]
         self.first_seen: dict[Axis, int] = {}
@@ -116,12 +120,16 @@ class NativeProgram:
         self.compilations += 1
 
     def _repair_storage(self, arguments: Sequence[Array]) -> bool:
-        """Give a copy to each variable whose lent array native code cannot use. True if there was one."""
+        """Give a copy to each variable whose array this mode's code cannot use. True if there was one."""
         repaired = False
         for variable in self.shared:
             array, is_lent = variable.cell
-            if is_lent:
+            if is_on_gpu(array) and self.options.mode != "cuda":
+                variable.set_value(np.asarray(array))
+                repaired = True
+            elif is_lent:
                 others = [*arguments, *(other.cell[0] for other in self.shared if other is not variable)]
+                others = [x for x in others if not is_on_gpu(x)]
                 unwritable = not array.flags.writeable or any(np.may_share_memory(array, x) for x in others)
                 altered = (
                     array.ndim != variable.ndim

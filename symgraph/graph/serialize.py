@@ -11,6 +11,8 @@ from dataclasses import fields
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from symgraph.graph.origin import Origin
 from symgraph.graph.shared import SharedVariable, default_update_of
 from symgraph.graph.traversal import toposort
@@ -154,7 +156,7 @@ def _reduce_shared(x: SharedVariable) -> Any:
     state = _attributes(x), {"default_update": default_update_of(x)}
     if x.original:
         return load_alias, (x.original, x.name), state
-    return load_shared, (x.type, x.name, x.cell[0]), state
+    return load_shared, (x.type, x.name, np.asarray(x.cell[0])), state
 
 
 def _attributes(x: Variable) -> dict[str, Any] | None:

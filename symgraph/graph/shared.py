@@ -8,6 +8,7 @@ import numpy as np
 from symgraph.graph.variable import Array, TensorType, Variable, dtype_name
 
 _ALIGNMENT = 64  # a vector load that straddles two cache lines costs two
+_DLPACK_GPUS = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 
 class SharedVariable(Variable):
@@ -17,7 +18,8 @@ class SharedVariable(Variable):
 
     def __init__(self, type: TensorType, name: str | None = None) -> None:
         super().__init__(type, name=name)
-        # [the array, whether the user may hold it too]. Native code reads both items.
+        # [the array, whether the user may hold it too]. Native code reads both items. While the value is
+        # on a GPU, the array is a `codegen.cuda.devices.DeviceArray`.
         self.cell: list[Any] = [None, False]
         self.default_update: Variable | None = None
         self.original: SharedVariable | None = None  # of a clone: the variable whose cell it uses
@@ -29,14 +31,28 @@ class SharedVariable(Variable):
         return alias
 
     def get_value(self, borrow: bool = False, return_internal_type: bool = False) -> Array:
-        """A copy of the value; with `borrow`, the array itself, which later updates may overwrite."""
+        """A copy of the value; with `borrow`, the array itself, which later updates may overwrite.
+
+        Borrowing moves a value off a GPU. With `return_internal_type`, it is copied there, as CuPy's array.
+        """
+        if is_on_gpu(held := self.cell[0]):
+            if return_internal_type:
+                return held.astype(held.dtype).array  # type: ignore[no-any-return]
+            if not borrow:
+                return np.asarray(held)
+            self.set_value(np.asarray(held))
         self.cell[1] |= bool(borrow)
         value: Array = self.cell[0]
         return value if borrow else value.copy()
 
     def set_value(self, new_value: Any, borrow: bool = False) -> None:
         """Replace the value, of any shape that the type allows. With `borrow`, keep the array if possible."""
-        array = convert(new_value, self, vars(self).get("allow_downcast"), vars(self).get("strict", False))
+        array = convert(
+            imported(new_value), self, vars(self).get("allow_downcast"), vars(self).get("strict", False)
+        )
+        if is_on_gpu(array):
+            self.cell[:] = array.astype(array.dtype), False
+            return
         borrowed = borrow and array is new_value and array.flags.writeable
         self.cell[:] = array if borrowed else aligned_copy(array), bool(borrowed)
 
@@ -61,7 +77,9 @@ def shared(
         raise TypeError(f"shared() needs a value, not the symbolic variable {value}")
     if hasattr(value, "tocsr"):  # one of SciPy's sparse matrices
         return import_module("symgraph.sparse").shared(value, name)  # type: ignore[no-any-return]
-    array = np.asarray(value, dtype_name(None) if type(value) is float else None)
+    array = imported(value)
+    if not is_on_gpu(array):
+        array = np.asarray(array, dtype_name(None) if type(value) is float else None)
     if shape is None and broadcastable is None:
         shape = (None,) * array.ndim
     variable = SharedVariable(TensorType(array.dtype, broadcastable, shape=shape), name)
@@ -79,13 +97,26 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
+def imported(value: Any) -> Any:
+    """Another library's array on a GPU as one of ours, with no copy. Anything else stays as it is."""
+    if hasattr(value, "__dlpack_device__"):
+        is_foreign = value.__dlpack_device__()[0] in _DLPACK_GPUS
+    else:
+        is_foreign = hasattr(value, "__cuda_array_interface__")
+    return import_module("symgraph.compile.gpu").borrowed(value) if is_foreign else value
+
+
+def is_on_gpu(array: Any) -> bool:
+    return hasattr(type(array), "is_symgraph_device_array")
+
+
 def convert(value: Any, variable: Variable, downcast: bool | None, strict: bool = False) -> Array:
     """`value` as an aligned C array of the variable's type, with no loss unless `downcast` allows it.
 
     Python numbers and lists have no dtype of their own, so their floats round to any float type.
     """
     try:
-        array = np.asarray(value)
+        array: Array = value if is_on_gpu(value) else np.asarray(value)
     except (ValueError, TypeError) as error:
         raise TypeError(f"the value for {variable} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
@@ -99,7 +130,7 @@ def convert(value: Any, variable: Variable, downcast: bool | None, strict: bool 
     if array.dtype != variable.dtype:
         with np.errstate(all="ignore"):
             converted = array.astype(variable.dtype, order="C")
-        if isinstance(value, np.ndarray) and array.ndim:
+        if (isinstance(value, np.ndarray) or is_on_gpu(value)) and array.ndim:
             lossless = np.can_cast(array.dtype, converted.dtype)
         else:
             lossless = converted.dtype.kind == "f" or np.array_equal(converted, array)
@@ -109,4 +140,5 @@ def convert(value: Any, variable: Variable, downcast: bool | None, strict: bool 
                 "cast it first"
             )
         return converted
-    return array if array.flags.c_contiguous and array.flags.aligned else np.array(array, order="C")
+    is_ready = is_on_gpu(array) or (array.flags.c_contiguous and array.flags.aligned)
+    return array if is_ready else np.array(array, order="C")

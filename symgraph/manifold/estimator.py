@@ -63,7 +63,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         Each is called as `callback(iteration, kl_divergence, embedding)`. A true result ends the fit.
     callbacks_every_iters : int
     mode : str or None
-        Passed to `symgraph.function`.
+        Passed to `symgraph.function`. "cuda" has no method="fft", so "auto" stays with "sparse".
 
     Attributes
     ----------
@@ -145,7 +145,9 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
             raise ValueError('init="pca" cannot be used with metric="precomputed": pass init="random"')
         data = checked_rows(self, X, is_fit=True)
         size, mode = data.shape[0], self.mode or sg.config.mode
-        method = choose_method(self.method, size, self.n_components, is_graph(data, self.metric))
+        method = choose_method(
+            self.method, size, self.n_components, is_graph(data, self.metric), mode != "cuda"
+        )
         perplexity, schedule = self._feasible_perplexity(data), self._schedule(size)
         check_memory(method, data, self.n_components, perplexity)
         space = Space(data, self.metric, self.metric_params, self.neighbors, mode)

@@ -14,19 +14,21 @@ _MOST_FOR_SPARSE = {1: 2000, 2: 6000}  # beyond these, the grid is faster
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def choose_method(method: str, size: int, dimensions: int, is_graph: bool) -> str:
+def choose_method(method: str, size: int, dimensions: int, is_graph: bool, has_fft: bool = True) -> str:
     """`is_graph` says that only some of the distances are given."""
     if method == "fft" and dimensions not in MAX_NODES:
         raise ValueError(
             f'method="fft" makes maps of 1 or 2 dimensions, not {dimensions}: use method="sparse"'
         )
+    if method == "fft" and not has_fft:
+        raise ValueError('mode="cuda" has no FFT: use method="sparse", which repels exactly')
     if method == "exact" and is_graph:
         raise TypeError('method="exact" needs every distance, but X is sparse: use method="auto"')
     if method not in ("auto", "barnes_hut"):
         return method
     if method == "auto" and size <= _MOST_FOR_EXACT and not is_graph:
         return "exact"
-    return "fft" if size > _MOST_FOR_SPARSE.get(dimensions, size) else "sparse"
+    return "fft" if has_fft and size > _MOST_FOR_SPARSE.get(dimensions, size) else "sparse"
 
 
 def needed_bytes(method: str, data: Any, dimensions: int, perplexity: float) -> int:

@@ -1,33 +1,42 @@
 """The table of elementwise ops and the table of tensor functions, against the NumPy mode."""
 
 import numpy as np
-import pytest
 
 import symgraph.tensor as T
 from symgraph.ops.elemwise import ROWS, Kind
+from tests.backends.conftest import in_each_mode
 from tests.helpers import assert_same, compiled, run
 from tests.ops.test_scalar_table import EDGES, ON_FLOATS, every_combination, reference, sample
 from tests.tensor.table import CASES
 from tests.tensor.test_table import arrays, expected
 
 
-def run_together(calls, **options):
+def together(calls):
     """Each (op, operands) as an output of one function, since a compilation costs more than its ops."""
 
     def build(*inputs):
         remaining = iter(inputs)
         return [op(*(next(remaining) for _ in operands)) for op, operands in calls]
 
-    return run(build, *(x for _, operands in calls for x in operands), **options)
+    return build, [x for _, operands in calls for x in operands]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_op_on_floats(mode, dtype, rng):
+def run_together(calls, **options):
+    build, operands = together(calls)
+    return run(build, *operands, **options)
+
+
+def float_calls(dtype, rng):
     def operands(op):
         pairs = zip(sample(op, 20, dtype, rng), every_combination(op, EDGES, dtype), strict=True)
         return [np.concatenate(pair) for pair in pairs]
 
-    calls = [(op, operands(op)) for op in ON_FLOATS]
+    return [(op, operands(op)) for op in ON_FLOATS]
+
+
+@in_each_mode("dtype", ["float32", "float64"], 2)
+def test_every_op_on_floats(mode, dtype, rng):
+    calls = float_calls(dtype, rng)
     for (op, inputs), actual in zip(calls, run_together(calls), strict=True):
         wanted = reference(op, inputs)
         assert actual.dtype == wanted.dtype, op
@@ -35,8 +44,7 @@ def test_every_op_on_floats(mode, dtype, rng):
         np.testing.assert_allclose(actual[20:], wanted[20:], 1e-6, np.finfo(dtype).tiny, err_msg=op.name)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint8", "int32", "int64", "uint64"])
-def test_every_op_on_integers(mode, dtype):
+def integer_calls(dtype):
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     values = [v for v in (low, -7, -1, 0, 1, 2, 63, 64, high) if low <= v <= high]
     calls = []
@@ -47,6 +55,12 @@ def test_every_op_on_integers(mode, dtype):
             if op.name == "Pow":
                 operands[1] = np.maximum(operands[1], 0).astype(dtype)
             calls.append((op, operands))
+    return calls
+
+
+@in_each_mode("dtype", ["int8", "bool", "uint8", "int32", "int64", "uint64"], 6)
+def test_every_op_on_integers(mode, dtype):
+    calls = integer_calls(dtype)
     for (op, _), actual, oracle in zip(
         calls, run_together(calls), run_together(calls, mode="numpy"), strict=True
     ):
@@ -66,8 +80,9 @@ def test_casts_match_the_native_ones(mode):
         np.testing.assert_array_equal(actual, native, strict=True)
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
-def test_every_tensor_function(case, mode, rng):
-    length = min(11, case.longest)
+@in_each_mode("name", CASES, 30)
+def test_every_tensor_function(name, mode, rng):
+    case = CASES[name]
+    length = max(min(5 if mode == "cuda" else 11, case.longest), case.shortest)
     inputs = arrays(case, length, "float64", rng)
     assert_same(compiled(case.build, *inputs, symbolic=True)(*inputs), expected(case, inputs), slack=100)

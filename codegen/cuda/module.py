@@ -1,0 +1,104 @@
+"""The GPU's loop tree as Python for numba-cuda: what the numba mode's renderer does not already write."""
+
+from collections.abc import Sequence
+
+from codegen.cuda.machine import BLOCK, THREAD, SharedBuffer
+from codegen.ir import loops
+from codegen.ir.expr import Expr, fma
+from codegen.ir.loops import Buffer, Kernel, Loops, Statement
+from codegen.ir.sizes import Call, Size
+from codegen.ir.stages import Program, Signature
+from codegen.numba.module import Module, ProgramWriter, listed
+from codegen.numba.scalar import Dialect, type_name
+from codegen.numba.statements import StatementWriter
+
+
+class CudaModule(Module):
+    dialect = Dialect("codegen.cuda.library", {"pow": "power({}, {})", "fma": "cuda.fma({}, {}, {})"})
+    more_names: Sequence[str] = ("cuda", "power")
+
+    def __init__(self, tree: Loops, program: Program, signature: Signature, threads: int) -> None:
+        self.kernel_decorator = f"kernel(threads={threads})"
+        super().__init__(tree, program, signature)
+
+    def program_writer(self) -> ProgramWriter:
+        return _LaunchWriter(self)
+
+
+def _is_bytes(buffer: Buffer) -> bool:
+    """numba cannot load or store through a pointer to bool, so a kernel sees such an array as bytes."""
+    return buffer.dtype == "bool" and not isinstance(buffer, SharedBuffer)
+
+
+class _LaunchWriter(ProgramWriter):
+    def element(self, buffer: Buffer, offset: Size) -> str:
+        """`program` reads only checks and conditions. Each waits for the GPU."""
+        return f"{super().element(buffer, offset)}.item()"
+
+    def kernel(self, kernel: Kernel) -> None:
+        writer = _ThreadWriter(self.owner)
+        writer.kernel(kernel)
+        name, taken = self.owner.define_kernel(kernel, writer)
+        self.line(listed(f"{name}[{self.size(kernel.chunks)}](", self.arguments(taken), ")", self.depth))
+
+
+class _ThreadWriter(StatementWriter):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.shared: dict[Buffer, str] = {}
+
+    def kernel(self, kernel: Kernel) -> None:
+        self.line(f"{self.bind(THREAD, 'thread')} = int64(cuda.threadIdx.x)")
+        if kernel.chunks != 1:
+            self.line(f"{self.bind(BLOCK, 'block')} = int64(cuda.blockIdx.x)")
+        self.statements(kernel.body)
+        self.lines[:0] = [
+            f"    {name} = cuda.shared.array({buffer.size}, {type_name(buffer.dtype)})"
+            for buffer, name in self.shared.items()
+        ]
+
+    def buffer(self, buffer: Buffer) -> str:
+        if not isinstance(buffer, SharedBuffer):
+            return super().buffer(buffer)
+        if buffer not in self.shared:
+            self.shared[buffer] = self.names.fresh(buffer.name)
+        return self.shared[buffer]
+
+    def element(self, buffer: Buffer, offset: Size) -> str:
+        if isinstance(
+            buffer, SharedBuffer
+        ):  # an array, so numba would test a signed index for wrapping round
+            return f"{self.buffer(buffer)}[uint64({self.size(offset)})]"
+        return super().element(buffer, offset) + " != 0" * _is_bytes(buffer)
+
+    def call(self, atom: Call) -> str:
+        """Loops that run as one recover their counters by division, which many addresses then share."""
+        text = super().call(atom)
+        if atom.op != "//":
+            return text
+        self.known[atom] = self.names.fresh(f"q{next(self.numbers)}")
+        self.line(f"{self.known[atom]} = {text}")
+        return self.known[atom]
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case loops.Define(counter, value):
+                text = self.size(value)
+                self.line(f"{self.bind(counter, repr(counter))} = {text}")
+            case loops.If(condition, body):
+                with self.scope(f"if {self.expr(condition)}:"):
+                    self.statements(body)
+            case loops.Store(buffer, offset, value, combine) if _is_bytes(buffer):
+                self.written.add(buffer)
+                text = self.expr(loops.read(buffer, offset).apply(combine, value) if combine else value)
+                self.line(f"{super().element(buffer, offset)} = uint8({text})")
+            case loops.Barrier():
+                self.line("cuda.syncthreads()")
+            case loops.Accumulate(register, Expr(op="mul", is_float=True, args=(a, b))) if (
+                register.combine == "add"
+            ):
+                # The compiler is told not to fuse by itself, so that every recomputation rounds alike.
+                total = self.expr(fma(a, b, register.value(False)))
+                self.line(f"{self.registers[register]} = {total}")
+            case _:
+                super().statement(statement)

@@ -1,0 +1,44 @@
+"""mode="cuda", as the graph sees it: which ops a GPU can run, and other libraries' arrays on one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from codegen.cuda.devices import DeviceArray, device
+from symgraph.graph.traversal import toposort
+from symgraph.graph.variable import Op, Variable
+from symgraph.ops.control import Scan
+from symgraph.ops.custom_scalar import ScalarCall
+from symgraph.ops.host import HostOp, Print
+from symgraph.ops.sorting import ArgSort, Sort
+from symgraph.ops.special import Special
+
+
+def require_gpu_for(results: Sequence[Variable]) -> None:
+    device()
+    nodes, bodies = toposort(results), set()
+    for node in nodes:
+        if isinstance(node.op, Scan) and node.op.body not in bodies:
+            bodies.add(node.op.body)
+            nodes += node.op.body.order
+        elif node.op is not None and not _runs_on_gpu(node.op):
+            name = node.op.function if isinstance(node.op, Special) else node.op.name
+            raise NotImplementedError(
+                f'mode="cuda" has no {name}, which runs only on the CPU: compute it in a function of another '
+                f"mode\n  built at {node.origin.with_source()}"
+            )
+
+
+def _runs_on_gpu(op: Op) -> bool:
+    """Of the ops that Python computes, these call only functions that pass a GPU's arrays on to CuPy."""
+    if isinstance(op, Special):
+        return op.function == "erfinv"
+    return isinstance(op, Sort | ArgSort | Print) or not isinstance(op, HostOp | ScalarCall)
+
+
+def borrowed(foreign: Any) -> Any:
+    """The array, with no copy if it is in C order. A scalar comes to the host, since it may give a size."""
+    with device().current():
+        array = DeviceArray(device().borrow(foreign))
+        return array if array.ndim else np.asarray(array)

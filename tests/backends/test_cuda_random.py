@@ -1,0 +1,24 @@
+"""Random programs, small enough for the simulator, against the NumPy mode."""
+
+import os
+
+import hypothesis
+
+from symgraph.compile.gpu import require_gpu_for
+from tests.fuzz import checking, values
+
+
+def _skip_if_it_needs_the_cpu(case):
+    try:
+        require_gpu_for(case.results)
+    except NotImplementedError:
+        hypothesis.reject()
+
+
+def test_random_programs(gpu, monkeypatch):
+    if gpu:
+        monkeypatch.setattr(values, "MAX_ELEMENTS", 600)
+        for module in (checking, values):
+            monkeypatch.setattr(module, "LENGTHS", [n for n in module.LENGTHS if n <= 17])
+    count = int(os.environ.get("SYMGRAPH_TEST_GPU_PROGRAMS", "10"))
+    assert checking.search(count, count, "cuda", shrinks=False, on_case=_skip_if_it_needs_the_cpu) == count
