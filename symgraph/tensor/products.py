@@ -1,6 +1,5 @@
 """Matrix and tensor products, all built on Dot."""
 
-import math
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -11,7 +10,7 @@ from symgraph.ops.base import as_variable, normal_axis, promoted
 from symgraph.ops.reductions import Dot
 from symgraph.ops.views import SpecifyShape, reshape, shuffle, sizes_of
 from symgraph.tensor.reductions import mean
-from symgraph.tensor.shaping import concatenate, flatten, shape_padleft, squeeze
+from symgraph.tensor.shaping import concatenate, flatten, merged, shape_padleft, squeeze
 
 __all__ = [
     "batched_dot", "batched_tensordot", "cov", "dot", "matmul", "outer", "tensordot",
@@ -66,7 +65,7 @@ def contract(
     def grouped(v: Variable, n: int, *groups: Sequence[int]) -> Variable:
         groups = (*([pair[n]] for pair in batch), *groups)
         moved = shuffle(v, [axis for group in groups for axis in group])
-        lengths = [math.prod(sizes_of(v)[axis] for axis in group) for group in groups]
+        lengths = [merged([sizes_of(v)[axis] for axis in group]) for group in groups]
         return moved if all(len(group) == 1 for group in groups) else reshape(moved, lengths)
 
     product = Dot()(

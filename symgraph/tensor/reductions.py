@@ -53,7 +53,8 @@ def mean(
 ) -> Variable:
     x = as_variable(input)
     dtype = dtype or (x.dtype if x.dtype in FLOATS else "float64")
-    result = sum(x, axis, dtype, keepdims, acc_dtype) / _count(x, axis)
+    working = "float32" if dtype == "float16" else dtype  # the sum would overflow
+    result = sum(x, axis, working, keepdims, acc_dtype) / _count(x, axis)
     return convert(result, dtype_name(dtype))
 
 

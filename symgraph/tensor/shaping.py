@@ -25,6 +25,11 @@ def shape(x: Any) -> Variable:
     return views.Vector()(*sizes_of(as_variable(x)))
 
 
+def merged(sizes: Sequence[Variable]) -> Any:
+    """The length of one axis made of these. If the types give them all, so will the result's."""
+    return math.prod(int(n.data) if isinstance(n, Constant) else n for n in sizes)
+
+
 def size(x: Any) -> Variable:
     return as_size(math.prod(sizes_of(as_variable(x))))
 
@@ -74,7 +79,7 @@ def flatten(x: Any, ndim: int = 1) -> Variable:
     if not 1 <= ndim <= max(x.ndim, 1):
         raise rejection(f"cannot flatten {{0}} to {ndim} axes", x)
     sizes = sizes_of(x)
-    return x if ndim == x.ndim else views.reshape(x, [*sizes[: ndim - 1], math.prod(sizes[ndim - 1 :])])
+    return x if ndim == x.ndim else views.reshape(x, [*sizes[: ndim - 1], merged(sizes[ndim - 1 :])])
 
 
 def dimshuffle(x: Any, *pattern: Any) -> Variable:

@@ -285,6 +285,12 @@ def test_the_diagonal_of_a_cube_has_all_indices_equal():
     assert_close(filled, cube)
 
 
+def test_known_lengths_survive_merging_axes():
+    x = T.tensor("float64", shape=(1, 3, None, 2))
+    assert T.tensordot(x, T.dtensor4(), 3).type.shape == (1, None)
+    assert x.dimshuffle(2, 0, 1, 3).flatten(2).type.shape == (None, 6)
+
+
 def attention(x, w):
     def step(t, item, h):
         seen = T.tanh(x[: t + 1] @ w).mean(axis=0) * h + item
