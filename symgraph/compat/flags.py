@@ -22,6 +22,7 @@ _DEFAULTS: dict[str, Any] = {
     "optimizer_including": "", "optimizer_requiring": "", "optimizer_verbose": False,
     "print_active_device": True, "print_test_value": False, "profile": False, "profile_memory": False,
     "reoptimize_unpickled_function": False, "unpickle_function": True, "warn_float64": "ignore",
+    "cycle_detection": "regular",
     "dnn.enabled": "False", "gcc.cxxflags": "", "lib.cnmem": 0.0, "nvcc.fastmath": False, "nvcc.flags": "",
     "scan.allow_gc": False, "scan.allow_output_prealloc": True, "traceback.limit": 8,
 }  # fmt: skip
@@ -64,6 +65,8 @@ class Flags:
         known = {**_DEFAULTS, **_assigned, "floatX": settings.floatX}
         if flag in known:
             return known[flag]
+        if flag.startswith("warn."):  # about faults of old releases
+            return False
         if flag in _SECTIONS or flag == "dnn.conv":
             return Flags(f"{flag}.")
         raise unsupported(f"theano.config.{flag}", UnsupportedAttribute)

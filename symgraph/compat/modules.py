@@ -63,7 +63,7 @@ _gradient = (
     | _from(sg.gradient, "consider_constant=zero_grad")
     | _from(tensors, "grad hessian jacobian Lop Rop verify_grad")
     | _from(operations, "DisconnectedType grad_undefined grad_not_implemented=grad_undefined")
-    | {"disconnected_type": operations.DisconnectedType()}
+    | {"disconnected_type": operations.DisconnectedType(), "NullTypeGradError": TypeError}
 )
 _modes = _from(compiling, "Mode DebugMode=Mode NanGuardMode get_mode get_default_mode=get_mode") | {
     "FAST_RUN": compiling.Mode(),
@@ -208,7 +208,7 @@ _BY_PATHS: dict[str, Names] = {
     "tensor.nnet": _nnet | _convolutions | _from(convolutions, "conv2d conv2d_transpose"),
     "tensor.nnet.abstract_conv": _convolutions
     | _from(convolutions, "conv2d=abstract_conv2d")
-    | _from(nnet, "bilinear_upsampling"),
+    | _from(nnet, "bilinear_kernel_1D bilinear_kernel_2D bilinear_upsampling"),
     "tensor.nnet.blocksparse sandbox.blocksparse": _from(nnet, "sparse_block_dot"),
     "tensor.nnet.bn": _from(nnet, "batch_normalization batch_normalization_train batch_normalization_test"),
     "tensor.nnet.conv": _from(convolutions, "conv2d=old_conv2d"),

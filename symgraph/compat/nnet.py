@@ -86,6 +86,16 @@ def bilinear_upsampling(
     return larger[:, :, :: rows.denominator, :: columns.denominator]
 
 
+def bilinear_kernel_1D(ratio: Any, normalize: bool = True) -> Variable:
+    triangle: Variable = T.cast(ratio - abs(T.arange(1 - ratio, ratio)), None)
+    return triangle / T.cast(ratio, None) if normalize else triangle
+
+
+def bilinear_kernel_2D(ratio: Any, normalize: bool = True) -> Variable:
+    rows, columns = ratio if isinstance(ratio, tuple) else (ratio, ratio)
+    return T.outer(bilinear_kernel_1D(rows, normalize), bilinear_kernel_1D(columns, normalize))
+
+
 def _pooled(
     pool: Any,
     input: Any,

@@ -59,6 +59,10 @@ SPELLINGS = {
         lambda T: T.nnet.bn.batch_normalization(A, 2.0, 1.0, A.mean(0), A.std(0)),
         2 * (A - A.mean(0)) / A.std(0) + 1,
     ),
+    "bilinear kernel": (
+        lambda T: T.nnet.abstract_conv.bilinear_kernel_2D(2),
+        np.outer([1, 2, 1], [1, 2, 1]) / 4,
+    ),
     "softmax": (lambda T: T.nnet.softmax(A[0]), scipy.special.softmax(A[:1])),
     "flatten": (lambda T: T.flatten(IMAGES, outdim=3).flatten(outdim=2), IMAGES.reshape(2, -1)),
     "sum of a list": (lambda T: T.sum([T.sum(A), 1, T.max(A)]), A.sum() + 1 + A.max()),
