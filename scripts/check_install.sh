@@ -25,6 +25,7 @@ f = sg.function([x], T.grad((x**3).sum(), x))
 assert f([1, 2]).tolist() == [3, 12] and f.stats.kernels == 1
 assert Path(sg.__file__).is_relative_to(sys.prefix) and Path(sg.__file__).with_name("py.typed").exists()
 PYTHON
+    (env/bin/symgraph tsne 2>&1 || true) | grep --fixed-strings 'pip install ".[tsne]"' >/dev/null
     env/bin/python -m pip uninstall --quiet --yes symgraph
     echo "installs and runs: $package"
 done

@@ -6,7 +6,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph import compat, distributed, nn
+from symgraph import compat, distributed, manifold, nn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +24,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 def test_the_docs_name_every_public_name():
     words = set(re.findall(r"\w+", " ".join(page.read_text() for page in PAGES)))
     modules = sg, sg.gradient, sg.optimize, sg.providers, sg.sparse, T, T.fft, T.linalg, T.nnet, T.signal.pool
-    modules += nn, distributed, compat
+    modules += nn, distributed, compat, manifold
     public = {name for module in modules for name in module.__all__}
     assert public - words - set(T.constructors.__all__) == set()
