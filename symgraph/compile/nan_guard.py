@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,6 @@ class FoundNaN(Exception):
     """A result holds NaN, and nothing has been updated."""
 
 
-@dataclass(frozen=True)
 class _NoNaN(Assert):
     def failure(self, _: int = 0) -> RuleError:
         return RuleError("a result holds NaN", FoundNaN)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NoReturn
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NoReturn, Self, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -89,9 +91,10 @@ class TensorType:
         return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
 
 
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 @dataclass(frozen=True)
 class Op:
-    """A primitive. Its fields are its parameters, so equal ops compute the same function."""
+    """A primitive. Each kind is a frozen dataclass of its parameters, so equal ops compute the same thing."""
 
     constructors: ClassVar[dict[str, Callable[..., Any]]] = {}  # by name, for unpickling
     size_inputs: ClassVar[slice] = slice(0)  # the inputs whose values the shape rule reads
@@ -101,6 +104,15 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         Op.constructors[cls.__name__] = cls
+
+    def __new__(cls, *arguments: Any, **parameters: Any) -> Self:
+        # Making every kind a dataclass at once would double the time of `import symgraph`.
+        if cls not in _finished_kinds:
+            with _finishing:
+                for kind in reversed(cls.__mro__):
+                    if issubclass(kind, Op) and kind not in _finished_kinds:
+                        _finished_kinds.add(dataclass(frozen=True)(kind) if kind.__annotations__ else kind)
+        return super().__new__(cls)
 
     @property
     def name(self) -> str:
@@ -146,13 +158,15 @@ class Op:
         return Variable(result, self, tuple(inputs))
 
     def __str__(self) -> str:
-        parameters = [(field.name, getattr(self, field.name), field) for field in fields(self)]
-        shown = [
-            f"{name}={value}" for name, value, field in parameters if field.repr and value != field.default
-        ]
+        parameters = [(x.name, getattr(self, x.name), x) for x in fields(self)]
+        shown = [f"{name}={value}" for name, value, x in parameters if x.repr and value != x.default]
         return f"{self.name}{{{', '.join(shown)}}}" if shown else self.name
 
 
+_finished_kinds, _finishing = {Op}, threading.Lock()
+os.register_at_fork(
+    before=_finishing.acquire, after_in_parent=_finishing.release, after_in_child=_finishing.release
+)
 _serials = itertools.count()
 
 

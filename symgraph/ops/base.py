@@ -1,7 +1,6 @@
 """Turning users' arguments into variables of the right dtype."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from symgraph.graph.variable import FLOATS, INTEGERS, Array, Constant, Op, Varia
 from symgraph.ops.promotion import common_type, fits
 
 
-@dataclass(frozen=True)
 class Cast(Op):
     to: str
     stays_weak: bool = False

@@ -1,7 +1,7 @@
 """The sum across the ranks of an MPI communicator."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from importlib import import_module
 from typing import Any
 
@@ -12,7 +12,6 @@ from symgraph.graph.variable import Array, Variable
 from symgraph.ops.host import JointOp
 
 
-@dataclass(frozen=True)
 class AllReduce(JointOp):
     """Each result is an input's sum over the ranks. The map is symmetric, so it is its own adjoint."""
 

@@ -50,7 +50,6 @@ def only_within(path: Path, value: Variable, otherwise: Variable) -> Variable:
     return value
 
 
-@dataclass(frozen=True)
 class IfElse(Op):
     """IfElse(condition, x, y) computes only the branch that it gives."""
 
@@ -122,7 +121,6 @@ class Body:
         return found
 
 
-@dataclass(frozen=True)
 class Scan(Op):
     """One result of a loop. Nodes with the same body and inputs are siblings, and run as one loop.
 

@@ -1,6 +1,5 @@
 """Convolution and sliding windows, over any number of spatial axes, with the channels last."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,6 @@ def _part(offset: tuple[int, ...], counts: Dims, strides: tuple[int, ...], dilat
     return (slice(None), *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, n, s, d in axes))
 
 
-@dataclass(frozen=True)
 class Conv(Op):
     """A derivative of the sum of image[n, p*s + k*d, g, c] filters[g, k, c, o] result[n, p, g, o].
 
@@ -84,7 +82,6 @@ class Conv(Op):
         return Conv(wanted, self.strides, self.dilations)(*operands, *(spatial if wanted != RESULT else ()))
 
 
-@dataclass(frozen=True)
 class Windows(Op):
     """A view: result[n, p, k, c] = x[n, p*s + k, c], where p and k each stand for all the spatial axes."""
 
@@ -105,7 +102,6 @@ class Windows(Op):
         return Fold(self.widths, self.strides)(g, *sizes_of(node.inputs[0])[1:-1])
 
 
-@dataclass(frozen=True)
 class Fold(Op):
     """Fold(windows, *lengths) adds each window back where it came from: the adjoint of Windows."""
 

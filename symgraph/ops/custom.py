@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import update_wrapper
 from typing import Any
 
@@ -114,7 +114,6 @@ class Parameters(dict[str, Any]):
         return load_record, (VERSION, "Parameters", {"items": dict(self)})
 
 
-@dataclass(frozen=True)
 class UserCall(Op):
     user: UserFunction
     origin: Origin | None = field(default=None, kw_only=True, compare=False, metadata={"stored": False})
@@ -128,7 +127,6 @@ class UserCall(Op):
         error.add_note(f"  in {self.user}{arguments}{place}")
 
 
-@dataclass(frozen=True)
 class ArrayCall(UserCall, JointOp):
     """ArrayCall(*arguments, *sizes), with the sizes of every result in turn."""
 
@@ -199,7 +197,6 @@ class ArrayCall(UserCall, JointOp):
         return SpecifyShape(tuple(range(x.ndim)))(part, *sizes_of(x)) if x.ndim else part
 
 
-@dataclass(frozen=True)
 class MeasuringCall(ArrayCall):
     """MeasuringCall(*arguments): the sizes of every result in turn, found by running the function."""
 

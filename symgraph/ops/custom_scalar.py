@@ -1,7 +1,6 @@
 """Elementwise ops that users define from a Python function of numbers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ class ScalarFunction(UserFunction):
         return op(*inputs)
 
 
-@dataclass(frozen=True)
 class ScalarCall(UserCall, HostOp):
     to: str
 

@@ -1,7 +1,7 @@
 """Eigenvalues, singular values, QR and the matrix exponential."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +16,6 @@ from symgraph.ops.solvers import Cotangents, SolveTriangular
 from symgraph.ops.views import Concatenate, filled_like, sizes_of
 
 
-@dataclass(frozen=True)
 class Decomposition(MatrixOp):
     def scipys(self, linalg: Any, a: Array) -> Sequence[Any]:
         raise NotImplementedError(self.name)
@@ -46,7 +45,6 @@ def _leading_columns(g: Variable, count: Variable, option: str) -> Variable:
     return Assert(problem, "ValueError")(g[..., :count], Eq(g[..., count:], 0))
 
 
-@dataclass(frozen=True)
 class Eigh(Decomposition):
     """The eigenvalues, rising, then the eigenvectors, from the lower triangle."""
 
@@ -72,7 +70,6 @@ class Eigh(Decomposition):
         return [folded(sum(terms[1:], terms[0]) @ mT(v), True)]
 
 
-@dataclass(frozen=True)
 class SVD(Decomposition):
     """The singular values, falling, then u and vt."""
 
@@ -104,7 +101,6 @@ class SVD(Decomposition):
         return [sum(terms[1:], terms[0])]
 
 
-@dataclass(frozen=True)
 class QR(Decomposition):
     full: bool = False
 
@@ -129,7 +125,6 @@ class QR(Decomposition):
         return [Concatenate(a.ndim - 1)(leading, q @ gr[..., k:])]
 
 
-@dataclass(frozen=True)
 class Expm(Decomposition):
     def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
         return [(side(sizes, shapes[0]),) * 2]
@@ -144,7 +139,6 @@ class Expm(Decomposition):
         return [self(above(beside(a, gs[0]), beside(filled_like(0, a), a)))[..., :n, n:]]
 
 
-@dataclass(frozen=True)
 class PseudoInverse(Decomposition):
     rtol: float | None = None
 

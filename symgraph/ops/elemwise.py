@@ -2,7 +2,7 @@
 
 import copyreg
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum, auto
 from typing import Any
 
@@ -35,7 +35,6 @@ ROWS: dict[str, "Elemwise"] = {}
 _IN_THE_TABLE = {"stored": False}  # a pickle holds only the name
 
 
-@dataclass(frozen=True)
 class Elemwise(Op):
     row: str = field(repr=False, metadata=_IN_THE_TABLE)
     reference: Callable[..., Any] = field(repr=False, compare=False, metadata=_IN_THE_TABLE)

@@ -4,7 +4,6 @@ Each op is linear, so its gradient is its adjoint: the transform in the other di
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -21,7 +20,6 @@ from symgraph.ops.views import positions, sizes_of
 _THREADED_ELEMENTS = 1 << 17  # below this, waking SciPy's threads costs more than they save
 
 
-@dataclass(frozen=True)
 class Transform(HostOp):
     """Transform(x, *lengths) first crops or pads each of `axes` for a signal of that length.
 
@@ -79,7 +77,6 @@ class Transform(HostOp):
         return Switch(Eq(k, 0) | Eq(2 * k, length), 1, constant(2, dtype=half.dtype))
 
 
-@dataclass(frozen=True)
 class FFT(Transform):
     inverse: bool = False
 
@@ -95,7 +92,6 @@ class FFT(Transform):
         return self._fitted_to(FFT(self.axes, self.power, not self.inverse)(g, *lengths), x)
 
 
-@dataclass(frozen=True)
 class RFFT(Transform):
     """The last of `axes` keeps the non-negative frequencies only."""
 
@@ -118,7 +114,6 @@ class RFFT(Transform):
         return self._fitted_to(inverse(g / self._multiplicity(g, lengths[-1]), *lengths), x)
 
 
-@dataclass(frozen=True)
 class IRFFT(Transform):
     """The real signal with this half spectrum."""
 

@@ -1,25 +1,22 @@
 """The identity, with an altered gradient."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.scalar import Maximum, Minimum
 from symgraph.ops.views import Identity
 
 
-@dataclass(frozen=True)
 class ZeroGrad(Identity):
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         return None
 
 
-@dataclass(frozen=True)
 class DisconnectedGrad(ZeroGrad):
     """What lies behind it also counts as disconnected."""
 
 
-@dataclass(frozen=True)
 class GradClip(Identity):
     low: float
     high: float
@@ -28,7 +25,6 @@ class GradClip(Identity):
         return Minimum(Maximum(g, self.low), self.high)
 
 
-@dataclass(frozen=True)
 class GradScale(Identity):
     factor: float
 
@@ -36,13 +32,11 @@ class GradScale(Identity):
         return g * self.factor
 
 
-@dataclass(frozen=True)
 class UndefinedGrad(Identity):
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         raise rejection("the gradient through {0} was declared undefined", node.inputs[0], kind=TypeError)
 
 
-@dataclass(frozen=True)
 class ReplacedGrad(Identity):
     """ReplacedGrad(y, *xs) is `y`, whose gradient in the xs is `rule(g, xs)`: a variable or None for each."""
 

@@ -1,7 +1,7 @@
 """Ops that the native program hands to Python, and ops that only watch a value."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from importlib import import_module
 from typing import Any
 
@@ -13,7 +13,6 @@ from symgraph.ops.views import Identity
 _ERRORS = {kind.__name__: kind for kind in (AssertionError, ValueError, IndexError)}
 
 
-@dataclass(frozen=True)
 class HostOp(Op):
     """Its NumPy reference is its implementation in every mode."""
 
@@ -22,7 +21,6 @@ class HostOp(Op):
         result[...] = self.evaluate(*values)
 
 
-@dataclass(frozen=True)
 class JointOp(HostOp):
     """Result number `index` of a computation with several. Its siblings share one call and one gradient."""
 
@@ -49,7 +47,6 @@ class JointOp(HostOp):
         return [results[op.index] for op in siblings]
 
 
-@dataclass(frozen=True)
 class Polygamma(HostOp):
     order: int
 
@@ -60,7 +57,6 @@ class Polygamma(HostOp):
         return g * Polygamma(self.order + 1)(node.inputs[0])
 
 
-@dataclass(frozen=True)
 class Print(HostOp):
     """`Print("message")(x)` is `x`, and prints it, or these attributes of it, whenever it is computed."""
 
@@ -85,7 +81,6 @@ class Print(HostOp):
         return g
 
 
-@dataclass(frozen=True)
 class Assert(Identity):
     """`Assert("message")(x, *conditions)` is `x`. The call raises AssertionError if a condition is false."""
 

@@ -1,6 +1,5 @@
 """Reading and writing parts of a tensor: Slice and its adjoint Pad, Gather and its adjoint Scatter."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from symgraph.ops.views import Identity, Iota, SumTo, broadcast_like, filled_lik
 _LONGEST_STEP = 1 << 51  # longer than any axis, and too short to overflow
 
 
-@dataclass(frozen=True)
 class Strided(Op):
     """An op whose last inputs are the start, stop and step of a slice. An open end ignores its input."""
 
@@ -50,7 +48,6 @@ def _with_axis(shape: Dims, axis: int, size: Dim) -> Dims:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-@dataclass(frozen=True)
 class Slice(Strided):
     """Slice(x, start, stop, step) along one axis."""
 
@@ -70,7 +67,6 @@ class Slice(Strided):
         return Pad(self.axis, self.open_start, self.open_stop)(part, sizes_of(whole)[self.axis], *bounds)
 
 
-@dataclass(frozen=True)
 class Pad(Strided):
     """Pad(x, length, start, stop, step): zeros of that length along one axis, with `x` in the slice."""
 
@@ -90,7 +86,6 @@ class Pad(Strided):
         return Slice(self.axis, self.open_start, self.open_stop)(g, *node.inputs[2:])
 
 
-@dataclass(frozen=True)
 class Indexed(Op):
     """An op whose integer arrays broadcast together and index consecutive axes, from `axis` on."""
 
@@ -122,7 +117,6 @@ def out_of_bounds(index: int, axis: int) -> RuleError:
     return RuleError(f"index {index} is out of bounds for axis {axis} of {{0}}", IndexError)
 
 
-@dataclass(frozen=True)
 class Gather(Indexed):
     """Gather(x, *indices)."""
 
@@ -137,7 +131,6 @@ class Gather(Indexed):
         return Scatter(self.axis)(filled_like(0, x), g, *indices)
 
 
-@dataclass(frozen=True)
 class Scatter(Indexed):
     """Scatter(x, values, *indices): `x` with `values` added there. With `overwrite`, the last wins."""
 
@@ -174,7 +167,6 @@ class Scatter(Indexed):
         return SumTo()(part, *sizes_of(values))
 
 
-@dataclass(frozen=True)
 class Subtensor(Identity):
     """Marks the `depth` nodes above it as one `x[key]`, for `set_subtensor` to undo."""
 

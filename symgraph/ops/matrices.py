@@ -1,7 +1,6 @@
 """What the ops of linear algebra share: stacks of matrices, LAPACK, and the masks that gradients use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -15,7 +14,6 @@ from symgraph.ops.scalar import Eq, Switch
 from symgraph.ops.views import SumTo, positions, shuffle, sizes_of
 
 
-@dataclass(frozen=True)
 class MatrixOp(JointOp):
     """It works on the last two axes of each input. The axes before those are a stack, and broadcast."""
 

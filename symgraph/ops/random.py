@@ -1,6 +1,5 @@
 """The counter-based generator. A draw is a pure function of a key and a position, so it fuses."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from symgraph.ops.views import Identity
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 
 
-@dataclass(frozen=True)
 class Threefry(Op):
     """Threefry(key, counters): 64 random bits for each uint64 counter, by Threefry-2x32 with 20 rounds."""
 
@@ -35,6 +33,5 @@ class Threefry(Op):
         return np.uint64(x0) | np.uint64(x1) << 32
 
 
-@dataclass(frozen=True)
 class Key(Identity):
     """Marks the key of a draw, and its next value, so that `scan` can give each step a key of its own."""

@@ -1,6 +1,5 @@
 """Reductions over some axes, and the matrix product."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ def wide(x: Array) -> Array:
     return x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x
 
 
-@dataclass(frozen=True)
 class Reduction(Op):
     axes: tuple[int, ...]
 
@@ -30,7 +28,6 @@ class Reduction(Op):
                 raise RuleError(f"cannot take the {self.name.lower()} of {{0}}: axis {axis} is empty")
 
 
-@dataclass(frozen=True)
 class Sum(Reduction):
     def evaluate(self, *values: Array) -> Any:
         return wide(values[0]).sum(self.axes)
@@ -39,7 +36,6 @@ class Sum(Reduction):
         return broadcast_like(insert_axes(g, self.axes), node.inputs[0])
 
 
-@dataclass(frozen=True)
 class Prod(Reduction):
     """Along one axis."""
 
@@ -65,7 +61,6 @@ def running(
     return shuffle(history, [*range(1, axis + 1), 0, *range(axis + 1, x.ndim)])
 
 
-@dataclass(frozen=True)
 class Max(Reduction):
     """With `allow_empty`, the maximum of nothing is the dtype's lowest value."""
 
@@ -85,7 +80,6 @@ class Max(Reduction):
         return _to_winner(g, node.inputs[0], ArgMax(self.axes))
 
 
-@dataclass(frozen=True)
 class Min(Reduction):
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         self._require_elements(sizes, inputs[0])
@@ -98,7 +92,6 @@ class Min(Reduction):
         return _to_winner(g, node.inputs[0], ArgMin(self.axes))
 
 
-@dataclass(frozen=True)
 class ArgMax(Reduction):
     """The first position of the maximum, counted in C order over `axes`. NaN wins."""
 
@@ -121,7 +114,6 @@ class ArgMax(Reduction):
         return moved.reshape(*moved.shape[:kept], np.prod(moved.shape[kept:], dtype=int))
 
 
-@dataclass(frozen=True)
 class ArgMin(ArgMax):
     def evaluate(self, *values: Array) -> Any:
         return self._rows(values[0]).argmin(-1)
@@ -136,7 +128,6 @@ def _to_winner(g: Variable, x: Variable, winner: ArgMax) -> Variable:
     return Switch(Eq(flat, insert_axes(winner(x), winner.axes)), insert_axes(g, winner.axes), 0)
 
 
-@dataclass(frozen=True)
 class Dot(Op):
     """`numpy.matmul` on operands of rank 1 and 2, or on stacks of matrices of equal rank."""
 

@@ -1,6 +1,5 @@
 """Ops that rewrites must recognise by name. They expand into primitives before lowering."""
 
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -20,7 +19,6 @@ def _shifted(x: Array, axes: tuple[int, ...]) -> Any:
     return wide(x) - x.max(axes, keepdims=True, initial=-np.inf)
 
 
-@dataclass(frozen=True)
 class Softmax(Op):
     axes: tuple[int, ...]
 
@@ -32,7 +30,6 @@ class Softmax(Op):
         return node * (g - total(g * node, self.axes))
 
 
-@dataclass(frozen=True)
 class LogSoftmax(Op):
     axes: tuple[int, ...]
 
@@ -44,7 +41,6 @@ class LogSoftmax(Op):
         return g - Softmax(self.axes)(node.inputs[0]) * total(g, self.axes)
 
 
-@dataclass(frozen=True)
 class LogSumExp(Reduction):
     def evaluate(self, *values: Array) -> Any:
         (x,) = values

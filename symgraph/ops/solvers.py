@@ -1,7 +1,7 @@
 """Solving, inverting and determinants. They all read one LU factorisation, and so do their gradients."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from symgraph.ops.reductions import Sum
 Cotangents = Mapping[int, Variable]
 
 
-@dataclass(frozen=True)
 class LU(MatrixOp):
     """The factors and pivots of the transpose, which is how LAPACK sees a matrix in C order.
 
@@ -43,7 +42,6 @@ def _solution_shape(sizes: Sizes, a: Dims, b: Dims) -> list[Dims]:
     return [(sizes.same(side(sizes, a), b[0], "cannot solve {0} for {1}"), b[1])]
 
 
-@dataclass(frozen=True)
 class Solve(MatrixOp):
     """Solve(a, b, *LU(a))."""
 
@@ -66,7 +64,6 @@ class Solve(MatrixOp):
         return summed_like(-outer, a), summed_like(adjoint, b), None, None
 
 
-@dataclass(frozen=True)
 class SolveTriangular(MatrixOp):
     lower: bool = False
     transposed: bool = False
@@ -89,7 +86,6 @@ class SolveTriangular(MatrixOp):
         return summed_like(triangle(-outer, self.lower, not self.unit_diagonal), a), summed_like(adjoint, b)
 
 
-@dataclass(frozen=True)
 class Inverse(MatrixOp):
     """Inverse(a, *LU(a))."""
 
@@ -112,7 +108,6 @@ def _sign_and_log(factors: Array, pivots: Array) -> tuple[Any, Any]:
     return np.sign(diagonal).prod() * (-1) ** swaps + 0, np.log(abs(diagonal), dtype=float).sum()
 
 
-@dataclass(frozen=True)
 class Determinant(MatrixOp):
     """Determinant(a, *LU(a)): its value, its sign and the logarithm of its magnitude."""
 
@@ -134,7 +129,6 @@ class Determinant(MatrixOp):
         return sum(terms[1:], terms[0]) if terms else None, None, None
 
 
-@dataclass(frozen=True)
 class Cofactors(Inverse):
     """The determinant's gradient, which a singular matrix has too."""
 
@@ -152,7 +146,6 @@ class Cofactors(Inverse):
         return total * turned - cofactors @ mT(gs[0]) @ turned, None, None
 
 
-@dataclass(frozen=True)
 class Cholesky(MatrixOp):
     """The lower factor, from the lower triangle."""
 

@@ -1,6 +1,5 @@
 """Sorting and searching, which NumPy does for the native program."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from symgraph.ops.indexing import Scatter
 from symgraph.ops.views import filled_like, positions, sizes_of
 
 
-@dataclass(frozen=True)
 class ArgSort(HostOp):
     """Along the last axis. It is stable, and NaN comes last."""
 
@@ -26,7 +24,6 @@ class ArgSort(HostOp):
         return np.argsort(values[0], kind="stable")
 
 
-@dataclass(frozen=True)
 class Sort(HostOp):
     """Along the last axis."""
 
@@ -39,7 +36,6 @@ class Sort(HostOp):
         return Scatter(0)(filled_like(0, x), g, *rows, ArgSort()(x))
 
 
-@dataclass(frozen=True)
 class SearchSorted(ArgSort):
     """SearchSorted(edges, values): how many of the sorted edges are below each value, or not above it."""
 

@@ -1,6 +1,5 @@
 """The two things that sparse matrices need beyond gathers and scatters."""
 
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -16,7 +15,6 @@ from symgraph.ops.views import Identity
 LAST_FACTORS: dict[str, tuple[list[Array], Any]] = {}
 
 
-@dataclass(frozen=True)
 class SameSizes(Identity):
     """SameSizes(x, a, b) is `x`, and requires that the sizes `a` and `b` are equal."""
 
@@ -31,7 +29,6 @@ class SameSizes(Identity):
         return self.name
 
 
-@dataclass(frozen=True)
 class SparseSolve(HostOp):
     """SparseSolve(b, data, rows, columns), by SuperLU."""
 

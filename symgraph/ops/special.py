@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
@@ -13,7 +12,6 @@ from symgraph.ops.scalar import Digamma, Exp, Gammaln, Log
 from symgraph.ops.views import SumTo, sizes_of
 
 
-@dataclass(frozen=True)
 class Special(HostOp):
     """The function of this name in `scipy.special`. Only its last argument has a derivative."""
 
@@ -36,7 +34,6 @@ class Special(HostOp):
         return SumTo()(g * _SLOPES[self.function](*node.inputs, node), *sizes_of(x))
 
 
-@dataclass(frozen=True)
 class PoissonQuantile(HostOp):
     """PoissonQuantile(chances, rates): the smallest counts whose cumulative chances are at least those."""
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from symgraph.graph.variable import Array, Op, Variable, constant
 from symgraph.ops.base import as_size
 
 
-@dataclass(frozen=True)
 class Shape(Op):
     """The length of one axis. It needs its input's shape only, so it keeps no value alive."""
 
@@ -40,7 +38,6 @@ def sizes_of(x: Variable) -> tuple[Variable, ...]:
     return sizes
 
 
-@dataclass(frozen=True)
 class Vector(Op):
     """A vector of its scalar inputs. `x.shape` is one, so that its items stay sizes."""
 
@@ -60,7 +57,6 @@ class Vector(Op):
         return g[position]
 
 
-@dataclass(frozen=True)
 class Identity(Op):
     """An op that gives its first input. Subclasses add a requirement, or change the gradient."""
 
@@ -71,7 +67,6 @@ class Identity(Op):
         return g if position == 0 else None
 
 
-@dataclass(frozen=True)
 class SpecifyShape(Identity):
     """SpecifyShape(x, *sizes) requires the lengths of `axes` to be those."""
 
@@ -95,7 +90,6 @@ def with_static_shape(x: Variable, shape: Sequence[int | None]) -> Variable:
     return SpecifyShape(axes)(x, *(constant(shape[axis]) for axis in axes)) if axes else x
 
 
-@dataclass(frozen=True)
 class DimShuffle(Op):
     """Result axis k is input axis `order[k]`, or a new unit axis for "x". Only unit axes may be left out."""
 
@@ -133,7 +127,6 @@ def insert_axes(x: Variable, axes: Sequence[int]) -> Variable:
     return shuffle(x, ["x" if axis in axes else next(old) for axis in range(x.ndim + len(axes))])
 
 
-@dataclass(frozen=True)
 class Broadcast(Op):
     """Broadcast(x, *sizes) repeats `x` up to that shape."""
 
@@ -151,7 +144,6 @@ class Broadcast(Op):
         return SumTo()(g, *sizes_of(node.inputs[0]))
 
 
-@dataclass(frozen=True)
 class SumTo(Op):
     """The adjoint of Broadcast. Once sizes are known it is a sum, or nothing."""
 
@@ -179,7 +171,6 @@ def filled_like(value: float, like: Variable, dtype: str | None = None) -> Varia
     return broadcast_like(constant(value, dtype=dtype or like.dtype), like)
 
 
-@dataclass(frozen=True)
 class Reshape(Op):
     """Reshape(x, *sizes), where one size may be -1."""
 
@@ -212,7 +203,6 @@ def reshape(x: Variable, sizes: Sequence[Any]) -> Variable:
     return Reshape()(x, *map(as_size, sizes))
 
 
-@dataclass(frozen=True)
 class Iota(Op):
     """Iota(n) is 0, 1, ... n - 1, and is never stored."""
 
@@ -233,7 +223,6 @@ def positions(size: Variable, axis: int, rank: int) -> Variable:
     return shuffle(Iota()(size), [0 if k == axis else "x" for k in range(rank)])
 
 
-@dataclass(frozen=True)
 class Concatenate(Op):
     axis: int
 

@@ -1,7 +1,7 @@
 """Loops in which a shape varies by step, as that of `x[:t]` does. Python calls the compiled step in turn."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from itertools import islice
 from typing import Any
 
@@ -67,7 +67,6 @@ def _steps(body: Body, steps: int, *values: Array) -> Iterator[tuple[int, list[A
             return
 
 
-@dataclass(frozen=True)
 class FirstStepShapes(HostOp):
     """The sizes of each output in turn, at the first step; zeros if there is none."""
 
@@ -86,7 +85,6 @@ class FirstStepShapes(HostOp):
         return [0] * sum(y.ndim for y in self.body.outputs)
 
 
-@dataclass(frozen=True)
 class SteppedScan(JointOp):
     """Takes a Scan's inputs, then each output's sizes. Gives each output's history, then each final carry."""
 
