@@ -49,12 +49,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the map").add_argument
     add("--standardize", action="store_true", help="scale each column to variance 1")
-    add("--pca", type=_count, metavar="N", help="first reduce the columns to N principal components")
+    add("--pca", type=_positive, metavar="N", help="first reduce the columns to N principal components")
     add("--perplexity", type=float, default=30.0, help="about how many neighbours a point has (default: 30)")
     add("--metric", default="euclidean", help="euclidean (the default), cosine, precomputed, manhattan ...")
     add("--method", default="auto", choices=["auto", "exact", "sparse", "fft"], help="(default: by size)")
-    add("--dimensions", type=_count, default=2, metavar="N", help="pictures show the first two (default: 2)")
-    add("--iterations", type=_count, default=1000, metavar="N", help="(default: 1000)")
+    add("--dimensions", type=_positive, default=2, metavar="N", help="pictures show two (default: 2)")
+    add("--iterations", type=_positive, default=1000, metavar="N", help="(default: 1000)")
     add("--seed", type=_count, default=0, metavar="N", help="(default: 0)")
     add("--mode", choices=MODES, help="cuda runs on an NVIDIA GPU (default: llvm)")
 
@@ -202,4 +202,10 @@ def _separator(text: str) -> str:
 def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
     return int(text)

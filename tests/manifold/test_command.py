@@ -140,3 +140,10 @@ def test_without_the_extra_it_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pandas", None)
     with pytest.raises(SystemExit, match=r'(?s)needs pandas.*pip install "\.\[tsne\]"'):
         tsne()
+
+
+@pytest.mark.parametrize("flag", ["--pca", "--dimensions", "--iterations"])
+def test_a_count_of_zero_is_refused_under_the_flags_name(flag, capsys):
+    with pytest.raises(SystemExit):
+        tsne(flag, "0")
+    assert f"argument {flag}: '0' is not a whole number from 1 up" in capsys.readouterr().err
