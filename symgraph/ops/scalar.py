@@ -61,7 +61,8 @@ def negative_power(_: int) -> RuleError:
 def _power(x: Array, y: Array) -> Any:
     if y.dtype.kind == "i" and (np.broadcast_arrays(x, y)[1] < 0).any():
         raise negative_power(0)
-    return np.power(x, y)
+    # `x ** 0.5` is a square root in every NumPy, but `np.power` is one only in the later ones.
+    return np.sqrt(x) if y.ndim == 0 and y == 0.5 else np.power(x, y)
 
 
 def _log1mexp(x: Array) -> Any:
