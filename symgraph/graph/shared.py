@@ -120,6 +120,8 @@ def convert(value: Any, variable: Variable, downcast: bool | None, strict: bool 
     except (ValueError, TypeError) as error:
         raise TypeError(f"the value for {variable} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
+        if hasattr(value, "toarray"):
+            raise TypeError(f"{variable} is dense: pass matrix.toarray(), or declare it with symgraph.sparse")
         raise TypeError(f"{variable} takes {variable.dtype}, not {type(value).__name__} of {array.dtype}")
     if array.ndim != variable.ndim:
         raise TypeError(f"{variable} has {variable.ndim} axes, but its value has shape {array.shape}")

@@ -143,6 +143,8 @@ def _arguments(
     if is_complex:
         _complex_tensor(x)
     rank, lengths = x.ndim - is_complex, None if s is None else [as_size(n) for n in s]
+    if is_complex and rank == 0:
+        raise rejection("{0} has one axis, but a complex signal has two; see as_complex, or rfft", x)
     if axes is None:
         axes = range(rank) if lengths is None else range(-len(lengths), 0)
     axes = tuple(normal_axis(axis, x, rank) for axis in axes)

@@ -121,8 +121,9 @@ def test_errors(mode):
         run(T.fft.fft, np.zeros((4, 3)))
     with pytest.raises(ValueError, match="at 0 points"):
         run(T.fft.rfft, np.zeros((4, 0)))
-    with pytest.raises(ValueError, match="as_complex"):
-        T.fft.fft(np.zeros(5))
+    for real in (np.zeros(5), T.dvector()):
+        with pytest.raises(ValueError, match="as_complex"):
+            T.fft.fft(real)
     with pytest.raises(ValueError, match="distinct axes"):
         T.fft.rfftn(T.matrix(), axes=(0, -2))
     with pytest.raises(ValueError, match="2 axes, but 1 lengths"):

@@ -198,3 +198,9 @@ def test_pickles_open(stored):
     solution, transposed = f(sp.csr_array([[2.0, 5]]))
     assert (solution.tolist(), dense(transposed).tolist()) == ([1, 1], [[2], [5]])
     assert dense(W.get_value()).tolist() == [[4, 0], [2, 8]]
+
+
+def test_a_sparse_matrix_for_a_dense_input_says_what_to_do():
+    x = T.dmatrix("x")
+    with pytest.raises(TypeError, match=r"x is dense: pass matrix.toarray\(\)"):
+        sg.function([x], x + 1)(sp.eye_array(2))
