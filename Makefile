@@ -20,6 +20,7 @@ bench: .venv/tsne.installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.elementwise
 	$(BIN)/python -m benchmarks.providers
+	$(BIN)/python -m benchmarks.large_graphs
 
 # The same tests of mode="cuda" on a real GPU, then its benchmark.
 gpu: .venv/dev.installed .venv/cuda.installed .venv-gpu-peers/installed
