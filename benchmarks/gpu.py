@@ -21,15 +21,13 @@ TARGETS = {"tsne": 3, "kernel": 3, "mlp_wide": 1}  # over the best peer
 def on_gpu(system, workload):
     """The system's step, or an exception if it would run anywhere else."""
     if system == "symgraph":
-        import cupy
-
         import symgraph
         from codegen.cuda.devices import Gpu, device
 
         if not isinstance(device(), Gpu):
             raise RuntimeError("the simulator's times mean nothing: unset NUMBA_ENABLE_CUDASIM")
         symgraph.config.mode = "cuda"
-        workload.batch = {name: cupy.asarray(x) for name, x in workload.batch.items()}
+        workload.batch = {name: device().arrays.asarray(x) for name, x in workload.batch.items()}
     elif system == "JAX":
         from jax import config
 

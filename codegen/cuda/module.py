@@ -65,9 +65,8 @@ class _ThreadWriter(StatementWriter):
         return self.shared[buffer]
 
     def element(self, buffer: Buffer, offset: Size) -> str:
-        if isinstance(
-            buffer, SharedBuffer
-        ):  # an array, so numba would test a signed index for wrapping round
+        if isinstance(buffer, SharedBuffer):
+            # It is an array and no pointer, so numba would test a signed index for wrapping round.
             return f"{self.buffer(buffer)}[uint64({self.size(offset)})]"
         return super().element(buffer, offset) + " != 0" * _is_bytes(buffer)
 

@@ -15,7 +15,8 @@ from codegen.numba.calling import Failed, Reads, Writes, view
 
 __all__ = ["PASSED", "Failed", "Reads", "Writes", "view"]
 
-_jit: dict[str, Any] = {"error_model": "numpy", "nogil": True}  # dividing by zero gives inf, not an exception
+# Dividing by zero gives inf, not an exception. The wrapper for C would only add compile time.
+_jit: dict[str, Any] = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
 
 
 def __getattr__(name: str) -> Any:
