@@ -1,8 +1,10 @@
 """Check random programs until enough have passed in a row. Run it again with the same folder to go on."""
 
 import argparse
+import gc
 import itertools
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -19,6 +21,7 @@ def batch_of(seed):
 def run_batch(seed, folder, shrinks):
     """A crash leaves no traceback, so each case is written down before it runs."""
     (mode, count), latest = batch_of(seed), folder / f"{seed}.pickle"
+    gc.set_threshold(100_000)  # the collector would take a tenth of the time
     passed = search(seed, count, mode, shrinks, on_case=lambda case: latest.write_bytes(pickle.dumps(case)))
     latest.unlink()
     return passed
@@ -32,7 +35,8 @@ def run_batches(wanted, folder, first_seed):
     seed = batches[-1]["seed"] + 1 if batches else first_seed
     while in_a_row < wanted:
         command = [sys.executable, "-m", "tests.fuzz", "--folder", str(folder), "--batch", str(seed)]
-        process = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its idle workers spin
+        process = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=quiet)
         passed = 0 if process.returncode else int(process.stdout.split()[-1])
         with log.open("a") as file:
             print(json.dumps({"seed": seed, "mode": batch_of(seed)[0], "passed": passed}), file=file)
