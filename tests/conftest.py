@@ -1,4 +1,5 @@
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -7,6 +8,12 @@ import symgraph as sg
 from codegen import target
 
 os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")  # numba reads it when it is imported; 0 takes a real GPU
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and the tests that send it would never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")
