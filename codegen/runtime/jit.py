@@ -22,12 +22,17 @@ def _before_fork() -> None:
     COMPILE_LOCK.acquire()
     for thread in list(_translating):
         thread.join()
+    # A thread that drops a function frees its code under llvmlite's own lock alone.
+    _llvm().ffi.lib._lock.__enter__()
+
+
+def _after_fork() -> None:
+    _llvm().ffi.lib._lock.__exit__()
+    COMPILE_LOCK.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=COMPILE_LOCK.release, after_in_child=COMPILE_LOCK.release
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)
 
 _library_numbers = itertools.count()  # the JIT never lets a name be used again
 

@@ -1,9 +1,11 @@
 import multiprocessing
 import os
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import joblib
+import llvmlite.binding
 import numpy as np
 import pytest
 
@@ -68,6 +70,23 @@ def test_fork_while_other_threads_call_and_compile():
         finally:
             done.set()
     assert [task.result() for task in busy] == [None, None]
+
+
+def test_fork_while_another_thread_frees_code():
+    check(f := pairwise())
+    is_inside = threading.Event()
+
+    def free_slowly():
+        with llvmlite.binding.ffi.lib._lock:
+            is_inside.set()
+            time.sleep(0.3)
+
+    threading.Thread(target=free_slowly).start()
+    is_inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=call_and_compile, args=[f], daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_joblib_s_workers_get_a_function_and_keep_to_their_share_of_the_cores():
