@@ -161,7 +161,9 @@ class ValueEmitter:
         if step in (0, 1):
             return self.pointer(buffer, offset)
         if step is None:
-            return self.b.element(self.pointer(buffer, 0), self.each_lane(offset), _in_memory(buffer.dtype))
+            # It may be one number, if only the mask of a lookup varies across the lanes.
+            offsets = self.b.splat(self.each_lane(offset), self.lanes)
+            return self.b.element(self.pointer(buffer, 0), offsets, _in_memory(buffer.dtype))
         if isinstance(step, int) and abs(step) * self.lanes < 1 << 28:
             steps = sequence([lane * step for lane in range(self.lanes)])
         else:

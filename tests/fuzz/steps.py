@@ -216,7 +216,8 @@ def convolve(b, x):
     if b.one_in(3):
         mode, pad = b.pick(["max", "sum"]), (b.between(0, 1),) * 2
         window = b.between(2, 3), 2
-        return b.kinked(lambda v: T.signal.pool.pool_2d(v, window, True, stride, pad, mode), x)
+        pooled = b.kinked(lambda v: T.signal.pool.pool_2d(v, window, True, stride, pad, mode), x)
+        return differentiate(b, pooled) if b.one_in(2) else pooled
     groups = b.pick([g for g in (1, 1, 2) if x.shape[1] % g == 0])
     filters = b.operand(
         (groups * b.pick([1, 3, 6, 17]), x.shape[1] // groups, b.between(1, 3), b.between(1, 3)), x.dtype

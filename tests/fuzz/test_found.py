@@ -7,6 +7,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from codegen.llvm import program
 from codegen.schedule import blocks
+from tests.fuzz.conditions import Conditions
 from tests.helpers import assert_matches_oracle
 
 
@@ -31,3 +32,11 @@ def test_a_cold_kernel_that_carries_a_mask_compiles(cold_kernels, monkeypatch):
     monkeypatch.setattr(blocks, "_POLLED_WORK", 1000)
     with sg.config.change_flags(parallel_work=128):
         assert_matches_oracle(T.all, np.ones((301, 64, 2, 2)))
+
+
+def test_a_position_that_only_its_mask_ties_to_the_lanes_is_gathered(instruction_set, rng):
+    def build(x, columns, rows):
+        return T.exp(x - x[0])[:, columns][rows, -1]
+
+    with Conditions("llvm", "host", "inline", False, 1, False, False).applied():
+        assert_matches_oracle(build, rng.random((2, 63)), np.array([5, 9]), rng.integers(2, size=64))

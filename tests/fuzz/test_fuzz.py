@@ -1,24 +1,32 @@
 import pytest
 
-from symgraph.compile import lowering
+from symgraph.compile import lowering, rules  # noqa: F401  (it registers them)
 from symgraph.graph.traversal import toposort
 from symgraph.ops.collective import AllReduce
 from tests.fuzz import checking, planted
+from tests.process.programs import python
+
+
+def in_fresh_process(script):
+    """Hypothesis also draws numbers from the modules that are loaded, so only there does a seed repeat."""
+    return python(f"from tests.fuzz import checking, test_fuzz; {script}")
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_programs_agree_with_numpy(seed):
-    assert checking.search(seed, 150, shrinks=False) == 150
+    assert in_fresh_process(f"print(checking.search({seed}, 150, shrinks=False))") == "150"
 
 
-def test_the_programs_reach_every_lowering_rule(monkeypatch):
+def rules_not_reached():
     ops = set()
-    monkeypatch.setattr(
-        checking.Case, "check", lambda case: ops.update(type(x.op) for x in toposort(case.results))
-    )
+    checking.Case.check = lambda case: ops.update(type(x.op) for x in toposort(case.results))
     checking.search(0, 1000, shrinks=False)
     kinds = {*lowering._RULES, *lowering.FAMILIES} - {AllReduce}  # that one needs other processes
-    assert [kind for kind in kinds if not any(issubclass(op, kind) for op in ops)] == []
+    return [kind for kind in kinds if not any(issubclass(op, kind) for op in ops)]
+
+
+def test_the_programs_reach_every_lowering_rule():
+    assert in_fresh_process("print(test_fuzz.rules_not_reached())") == "[]"
 
 
 @pytest.mark.parametrize("name", planted.BUGS)
