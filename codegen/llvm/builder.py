@@ -308,6 +308,15 @@ class Builder:
             return self.emit(f"bitcast i{lanes} {bits.ref} to <{lanes} x i1>", "bool", lanes)
         return self.compare(sequence(range(lanes)), "slt", self.convert("trunc", count, "int32"))
 
+    def hidden(self, mask: Value) -> Value:
+        """The same mask, behind an empty instruction that LLVM cannot see through."""
+        bits, flags = f"i{mask.lanes}", mask.type
+        narrow = self.emit(f"bitcast {mask} to {bits}", "int64")
+        wide = self.emit(f"zext {bits} {narrow.ref} to i64", "int64")
+        opaque = self.emit(f'call i64 asm "", "=r,0"({wide})', "int64")
+        narrow = self.emit(f"trunc {opaque} to {bits}", "int64")
+        return self.emit(f"bitcast {bits} {narrow.ref} to {flags}", "bool", mask.lanes)
+
     def label(self, name: str) -> str:
         self.count += 1
         return f"{name}{self.count}"

@@ -175,7 +175,11 @@ class ValueEmitter:
 
     def read(self, buffer: Buffer, offset: Size, when: Value | None = None) -> Value:
         b, step, dtype = self.b, self._step(offset), _in_memory(buffer.dtype)
-        mask = b.all(when, self.mask) if when and self.mask and (step != 0 or when.lanes > 1) else when
+        mask = when
+        if when and self.mask and (step != 0 or when.lanes > 1):
+            # For AVX2, LLVM 22 loads the whole of a half-vector whose mask is `when` and constant zeros.
+            is_risky = self.mask.is_constant and b.target.vector_bytes == 32
+            mask = b.all(when, b.hidden(self.mask) if is_risky else self.mask)
         if step == 0:
             pointer = self.pointer(buffer, offset)
             if mask:

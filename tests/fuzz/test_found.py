@@ -40,3 +40,10 @@ def test_a_position_that_only_its_mask_ties_to_the_lanes_is_gathered(instruction
 
     with Conditions("llvm", "host", "inline", False, 1, False, False).applied():
         assert_matches_oracle(build, rng.random((2, 63)), np.array([5, 9]), rng.integers(2, size=64))
+
+
+def test_a_conditional_load_in_a_short_tail_reads_no_further(instruction_set, monkeypatch, rng):
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", 64)
+    with sg.config.change_flags(check_memory=True, parallel_work=128):
+        x = rng.random((20, 289), "float32")
+        assert_matches_oracle(lambda x: T.cast(T.concatenate([T.isinf(x)] * 3), "int32"), x)
