@@ -103,7 +103,9 @@ class Space:
         if self.metric == "mahalanobis" and not options:
             options["VI"] = np.linalg.pinv(np.atleast_2d(np.cov(data.T)))
         power = {"p": options.pop("p")} if self.metric == "minkowski" and "p" in options else {}
-        index = NearestNeighbors(metric=self.metric, metric_params=options, n_jobs=thread_count(), **power)
+        # scikit-learn's Mahalanobis distance has one buffer, which its threads would share.
+        threads = 1 if self.metric == "mahalanobis" else thread_count()
+        index = NearestNeighbors(metric=self.metric, metric_params=options, n_jobs=threads, **power)
         index.fit(data)
 
         def search(queries: Any, count: int) -> tuple[Array, Array]:

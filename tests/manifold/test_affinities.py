@@ -8,6 +8,7 @@ from sklearn.manifold import _t_sne as reference
 from sklearn.metrics import pairwise_distances
 from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 
+import symgraph as sg
 from symgraph.manifold import euclidean, neighbors
 from symgraph.manifold.affinities import conditional, dense_joint, neighbor_count, sparse_joint
 from symgraph.manifold.neighbors import Space
@@ -117,3 +118,9 @@ def test_each_row_gets_its_perplexity_at_any_scale(rng):
 def test_more_duplicates_than_the_perplexity_share_all_the_weight():
     rows = conditional(np.array([[0.0] * 20 + [1e-9] * 11]), 10, "llvm")
     np.testing.assert_allclose(rows, [[0.05] * 20 + [0] * 11])
+
+
+def test_mahalanobis_distances_are_right_on_many_threads(rng):
+    X = rng.normal(size=(1500, 8))
+    with sg.config.change_flags(num_threads=4):
+        assert error(joint(space(X, "mahalanobis", {"VI": np.eye(8)}), 10), joint(space(X), 10)) < 1e-5
