@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from codegen.ir import loops, printer
+from codegen.ir import loops
 from codegen.ir.stages import Program, Signature
 from codegen.llvm.builder import Module
 from codegen.llvm.entry import emit_entry
@@ -34,12 +34,7 @@ class Generated:
         return [describe(part) for part in timed_parts(self.schedule.loops.body)]
 
     def sections(self) -> dict[str, str]:
-        return {
-            "stages": printer.format_stages(self.program),
-            "placements": self.schedule.format_reasons(),
-            "loops": printer.format_loops(self.schedule.loops.body),
-            "source": str(self.module),
-        }
+        return self.schedule.sections(self.program, str(self.module))
 
 
 def generate(

@@ -12,7 +12,7 @@ MAX_THREADS = 256
 OBSERVERS: dict[str, Callable[[Any], None]] = {}  # settings that take effect at once
 
 
-def listed(names: str) -> list[str]:
+def provider_names(names: str) -> list[str]:
     return [name.strip().lower() for name in names.split(",")]
 
 
@@ -40,7 +40,9 @@ class Config:
             raise ValueError(f"config.num_threads must be from 1 to {MAX_THREADS}, or None, not {value!r}")
         if name in ("parallel_work", "cache_bytes") and not (isinstance(value, int) and 0 <= value < 1 << 62):
             raise ValueError(f"config.{name} must be an int from 0 to 2**62, not {value!r}")
-        if name == "provider" and not (isinstance(value, str) and set(listed(value)) <= {"auto", *PROVIDERS}):
+        if name == "provider" and not (
+            isinstance(value, str) and set(provider_names(value)) <= {"auto", *PROVIDERS}
+        ):
             raise ValueError(f'config.provider must be "auto", or names from {PROVIDERS}, not {value!r}')
         object.__setattr__(self, name, value)
         if name in OBSERVERS:

@@ -18,8 +18,12 @@ def thread_count() -> int:
     return min(available_cores(), (share.isdecimal() and int(share)) or MAX_THREADS, MAX_THREADS)
 
 
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cores())
     return min(cores, cpu_quota() or cores)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import symgraph.tensor as T
 from symgraph.autodiff.derived import Lop
 from symgraph.compile.function import Function, function
+from symgraph.graph.arguments import as_list
 from symgraph.graph.composite import Composite
 from symgraph.graph.shared import SharedVariable, convert
 from symgraph.graph.variable import Array, Variable
@@ -39,7 +40,7 @@ class Objective:
         mode: str | None = None,
     ) -> None:
         self._is_single = not isinstance(wrt, list | tuple)
-        self._wrt = [x.data if isinstance(x, Composite) else x for x in ([wrt] if self._is_single else wrt)]
+        self._wrt = [x.data if isinstance(x, Composite) else x for x in as_list(wrt)]
         if not self._wrt or len(set(self._wrt)) < len(self._wrt):
             raise ValueError("wrt must name one or more variables, each once")
         self._cost, self._slopes, self._mode = cost, T.grad(cost, self._wrt), mode

@@ -8,7 +8,7 @@ from codegen.ir.expr import Expr, fma
 from codegen.ir.loops import Buffer, Kernel, Loops, Statement
 from codegen.ir.sizes import Call, Size
 from codegen.ir.stages import Program, Signature
-from codegen.numba.module import Module, ProgramWriter, listed
+from codegen.numba.module import Module, ProgramWriter, wrapped
 from codegen.numba.scalar import Dialect, type_name
 from codegen.numba.statements import StatementWriter
 
@@ -39,7 +39,7 @@ class _LaunchWriter(ProgramWriter):
         writer = _ThreadWriter(self.owner)
         writer.kernel(kernel)
         name, taken = self.owner.define_kernel(kernel, writer)
-        self.line(listed(f"{name}[{self.size(kernel.chunks)}](", self.arguments(taken), ")", self.depth))
+        self.line(wrapped(f"{name}[{self.size(kernel.chunks)}](", self.arguments(taken), ")", self.depth))
 
 
 class _ThreadWriter(StatementWriter):

@@ -28,14 +28,16 @@ class Fingerprint:
         if isinstance(x, dict):
             return self._show(list(x.items()))
         if id(x) not in self.numbers:
-            # Sources go first, so that the recursion stays shallow.
-            for source in in_order(x.results()) if isinstance(x, Program) else ():
-                self._show(source)
-            for part in postorder([x], self)[:-1] if isinstance(x, Expr) else ():
+            for part in self._parts(x):  # these go first, so that the recursion stays shallow
                 self._show(part)
             self.numbers[id(x)] = len(self.numbers)
             self.lines.append(f"{self.numbers[id(x)]}={type(x).__name__}{self._show(self._fields(x))}")
         return f"#{self.numbers[id(x)]}"
+
+    def _parts(self, x: Any) -> list[Any]:
+        if isinstance(x, Program):
+            return in_order(x.results())
+        return postorder([x], self)[:-1] if isinstance(x, Expr) else []
 
     def __contains__(self, x: object) -> bool:
         return id(x) in self.numbers

@@ -109,9 +109,7 @@ class Program:
     """`outputs` and `updates` all see the old state. If a check fails, nothing is updated."""
 
     outputs: list[Stage]
-    updates: dict[Stage, Stage] = field(
-        default_factory=dict
-    )  # supplied stage: its next value, of equal shape
+    updates: dict[Stage, Stage] = field(default_factory=dict)  # each cell's next value, of equal shape
     checks: dict[Stage, int] = field(default_factory=dict)  # numbered int64 scalars, which must be PASSED
 
     def results(self) -> list[Stage]:

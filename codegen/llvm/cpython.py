@@ -20,8 +20,14 @@ _FASTCALL = 0x80
 _API_ARRAY_TYPE, _API_NEW_ARRAY = 2, 93  # positions in NumPy's table of C functions
 
 
-def _api(name: str, result: Any, *arguments: Any) -> Any:
+def api(name: str, result: Any, *arguments: Any) -> Any:
+    """A function of CPython's. Its own prototype leaves the shared one in `ctypes.pythonapi` alone."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+def capsule_pointer(capsule: Any) -> int:
+    name = api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)(capsule)
+    return int(api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, name))
 
 
 @cache
@@ -29,7 +35,7 @@ def object_addresses() -> dict[str, int]:
     """What generated code imports that the dynamic linker cannot find by name."""
     _self_check()
     capsule = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API
-    table = _api("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(capsule, None)
+    table = capsule_pointer(capsule)
     array_type, new_array = (_word(table + 8 * position) for position in (_API_ARRAY_TYPE, _API_NEW_ARRAY))
     if array_type != id(np.ndarray):
         raise _unsupported("NumPy's table of C functions")
@@ -59,7 +65,7 @@ def builtin_function(address: int, bound: list[Any]) -> Callable[..., Any]:
     """A Python callable for native code that takes (bound, arguments, their count)."""
     definition = MethodDefinition(b"entry", address, _FASTCALL, None)
     bound.append(definition)  # the callable points into it
-    new = _api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new = api("PyCFunction_NewEx", ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     function: Callable[..., Any] = new(ctypes.addressof(definition), bound, None)
     return function
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from codegen.llvm.builder import FALSE, TRUE, Builder, Module, Value, constant
+from codegen.llvm.product import PARAMETERS
 
 # The words of a provider's table. SET_THREADS takes a count, and returns the one before.
 SGEMM, DGEMM, SET_THREADS, IS_PER_THREAD, LOCK, CALLERS, SAVED_THREADS = range(7)
@@ -14,10 +15,7 @@ _LARGEST_SIZE = (1 << 31) - 1
 def define_gemm(module: Module, name: str) -> None:
     """It returns false, having done nothing, for strides that a BLAS cannot take."""
     dtype = name.split(".")[1]
-    parameters = dict.fromkeys(["m", "n", "depth"], "int64")
-    for matrix in "cab":
-        parameters |= {matrix: "ptr", f"{matrix}_down": "int64", f"{matrix}_across": "int64"}
-    b = module.function(name, "bool", table="ptr", **parameters, accumulate="int64")
+    b = module.function(name, "bool", table="ptr", **PARAMETERS, accumulate="int64")
     table, m, n, depth, result, c_down, _, left, a_down, a_across, right, b_down, b_across, adds = (
         b.parameters
     )

@@ -10,6 +10,10 @@ from codegen.llvm.builder import Builder, Module, Value, constant
 
 PANEL_DEPTH = 256  # also the length of each float32 partial sum
 _DIRECT_ROWS = 16
+# Of c = a @ b: the extents, then each matrix with its strides.
+PARAMETERS = dict.fromkeys(["m", "n", "depth"], "int64") | {
+    f"{matrix}{part}": "int64" if part else "ptr" for matrix in "cab" for part in ("", "_down", "_across")
+}
 
 
 def product_name(tile: Tile) -> str:
@@ -35,10 +39,7 @@ def define_routine(module: Module, name: str) -> None:
 
 
 def _define_product(module: Module, tile: Tile) -> None:
-    parameters = dict.fromkeys(["m", "n", "depth"], "int64")
-    for matrix in "cab":
-        parameters |= {matrix: "ptr", f"{matrix}_down": "int64", f"{matrix}_across": "int64"}
-    b = module.function(product_name(tile), "void", **parameters, pack="ptr", accumulate="int64")
+    b = module.function(product_name(tile), "void", **PARAMETERS, pack="ptr", accumulate="int64")
     m, n, depth, result, c_down, _, left, a_down, a_across, right, b_down, b_across, pack, accumulate = (
         b.parameters
     )

@@ -27,8 +27,8 @@ def emit_program(module: Module, layout: Frame, plan: loops.Loops, profile: bool
     calls = [s for s in loops.walk(body) if isinstance(s, loops.Call)]
     _ProgramEmitter(b, layout, calls, list(timed_parts(body)) if profile else []).statements(body)
     b.ret(0)
-    for kernel in _top_level(body) if is_long(plan.work) else ():
-        if isinstance(kernel, loops.Kernel):
+    for kernel in _top_level(body):
+        if isinstance(kernel, loops.Kernel) and is_long(plan.work):
             module.functions[kernel.name].is_cold = estimate(kernel.work) < _COLD_SHARE * estimate(plan.work)
 
 

@@ -127,7 +127,7 @@ INSTRUCTIONS: dict[str, Row] = {
     "add": _by_kind("fadd", "add", boolean="or"),
     "sub": _by_kind("fsub", "sub"),
     "mul": _by_kind("fmul", "mul", boolean="and"),
-    "div": _by_kind("fdiv", "sdiv", "udiv"),  # integers truncate, and trap: see `maths.floordiv`
+    "div": _by_kind("fdiv", "sdiv", "udiv"),  # integers truncate, and trap: see `codegen.ir.formulas`
     "and": _by_kind("", "and"),
     "or": _by_kind("", "or"),
     "xor": _by_kind("", "xor"),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from codegen import target as targets
-from codegen.ir import printer, sizes
+from codegen.ir import sizes
 from codegen.ir.sizes import MAX_ELEMENTS, Atom, Size
 from codegen.ir.stages import Program, Signature
 from codegen.numba.calling import Failed, RunningCall
@@ -47,7 +47,7 @@ class NumbaExecutable:
         self.run = load(module.source, module.objects)["program"]
         self.kernels = module.source.count("\n@kernel")
         self.slots = [on_one_thread(size) for size in plan.loops.slots]
-        self._sections = self.described(plan)
+        self._sections = plan.sections(program, self.source)
         self._layout = lru_cache(16)(self._layout_for)
         self.spare: list[Any] = [None]  # the arena, unless a call has it
         ARENAS.watch(self, self.spare)
@@ -56,14 +56,6 @@ class NumbaExecutable:
         target = replace(targets.host(), parallel_work=self.options.parallel_work, vectorizes=False)
         plan = ScalarScheduler(target, flush_denormals=False).schedule(self.program, self.supplied)
         return plan, Module(plan.loops, self.program, self.signature)
-
-    def described(self, plan: Schedule) -> dict[str, str]:
-        return {
-            "stages": printer.format_stages(self.program),
-            "placements": plan.format_reasons(),
-            "loops": printer.format_loops(plan.loops.body),
-            "source": self.source,
-        }
 
     def sections(self) -> Mapping[str, str]:
         return self._sections

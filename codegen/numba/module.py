@@ -26,7 +26,7 @@ _OWN_NAMES = ["program", "call", "left", "right", "range", "min", "max", "abs", 
 _files = itertools.count()
 
 
-def listed(opening: str, items: Sequence[str], closing: str, depth: int = 0) -> str:
+def wrapped(opening: str, items: Sequence[str], closing: str, depth: int = 0) -> str:
     """A call or a heading, on several lines if it is long."""
     if 4 * depth + len(text := f"{opening}{', '.join(items)}{closing}") <= _WIDTH:
         return text
@@ -66,7 +66,7 @@ class Module:
         body = "\n\n\n".join(self.functions)
         used = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
         imports = sorted(used.intersection([*_LIBRARY, *self.more_names]))
-        heading = listed(f"from {self.dialect.library} import (", imports, ")")
+        heading = wrapped(f"from {self.dialect.library} import (", imports, ")")
         heading = heading if "\n" in heading else heading.replace("(", "").replace(")", "")
         self.source = f"{heading}\n\n\n{body}\n" if imports else f"{body}\n"
 
@@ -81,7 +81,7 @@ class Module:
         lines: Sequence[str],
         origins: Sequence[str] = (),
     ) -> None:
-        heading = f"@{decorator}{comment(origins)}\n" * bool(decorator) + listed(
+        heading = f"@{decorator}{comment(origins)}\n" * bool(decorator) + wrapped(
             f"def {name}(", parameters, "):"
         )
         self.functions.append("\n".join([heading, *(lines or ["    pass"])]))
@@ -168,7 +168,7 @@ class ProgramWriter(StatementWriter):
                     f"view({self.buffer(x)}, {self.size(at)}, {self.sizes(shape)})" for x, at, shape in arrays
                 ]
                 opening = f"call.host[{len(self.owner.host_functions)}]("
-                self.line(listed(opening, views, ")", self.depth) + comment(origins))
+                self.line(wrapped(opening, views, ")", self.depth) + comment(origins))
                 self.owner.host_functions.append(function)
             case _:
                 super().statement(statement)
@@ -182,7 +182,7 @@ class ProgramWriter(StatementWriter):
             chunk = self.known[CHUNK] = "0" if kernel.chunks == 1 else self.bind(CHUNK, "chunk")
             arguments = self.arguments(taken)
             with self.scope(None if kernel.chunks == 1 else f"for {chunk} in range({chunks}):"):
-                self.line(listed(f"{name}(", arguments, ")", self.depth))
+                self.line(wrapped(f"{name}(", arguments, ")", self.depth))
 
     def arguments(self, taken: Sequence[Buffer | Atom]) -> list[str]:
         return [self.size(x) if isinstance(x, Atom) else self.buffer(x) for x in taken]

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 
-from codegen.llvm import pool
+from codegen.llvm import cpython, pool
 from codegen.runtime.jit import COMPILE_LOCK, keep_forever
 
 _CAPACITY = 256
@@ -52,12 +52,8 @@ class Pool:
 
 
 def _held_lock() -> int:
-    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-    acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-        ("PyThread_acquire_lock", ctypes.pythonapi)
-    )
-    lock: int = allocate()
-    acquire(lock, 0)
+    lock: int = cpython.api("PyThread_allocate_lock", ctypes.c_void_p)()
+    cpython.api("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 0)
     return lock
 
 

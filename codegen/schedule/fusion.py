@@ -48,9 +48,7 @@ class Group:
     rows: Size | None
     when: Stage | None
     nests: list[Nest] = field(default_factory=list)
-    made: dict[Stage, tuple[int, Task]] = field(
-        default_factory=dict
-    )  # the nest and the task behind each stage
+    made: dict[Stage, tuple[int, Task]] = field(default_factory=dict)  # each stage's nest and task
     read: dict[Stage, list[tuple[int, Task, Expr]]] = field(default_factory=lambda: defaultdict(list))
     committed: set[Stage] = field(default_factory=set)
     can_fail: bool = False  # it computes a check, so it must write no state
@@ -98,8 +96,9 @@ class Group:
             if load.source in self.made:
                 position, writer = self.made[load.source]
                 earliest = max(earliest, position + (not is_pointwise(writer, load)))
-        for position, _, load in self.read[overwrites] if overwrites else ():
-            earliest = max(earliest, position + (not is_pointwise(task, load)))
+        if overwrites:
+            for position, _, load in self.read[overwrites]:
+                earliest = max(earliest, position + (not is_pointwise(task, load)))
         position = next(
             (n for n in range(earliest, len(self.nests)) if self.nests[n].accepts(task)), len(self.nests)
         )

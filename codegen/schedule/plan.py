@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from codegen.ir import loops
+from codegen.ir import loops, printer
 from codegen.ir.loops import Buffer, Loop, Loops, Statement, read
 from codegen.ir.sizes import Size, Symbol, maximum, minimum, volume
 from codegen.ir.stages import HostCall, Program, Repeat, Stage, in_order
@@ -26,8 +26,15 @@ class Schedule:
     loops: Loops
     reasons: dict[Stage, str]
 
-    def format_reasons(self) -> str:
-        return "\n".join(f"{stage.name} ({stage.origin}): {reason}" for stage, reason in self.reasons.items())
+    def sections(self, program: Program, source: str) -> dict[str, str]:
+        """What `explain` shows, given the program that was scheduled and the source made from it."""
+        reasons = (f"{stage.name} ({stage.origin}): {reason}" for stage, reason in self.reasons.items())
+        return {
+            "stages": printer.format_stages(program),
+            "placements": "\n".join(reasons),
+            "loops": printer.format_loops(self.loops.body),
+            "source": source,
+        }
 
 
 def schedule(program: Program, supplied: list[Stage], target: Target, flush_denormals: bool) -> Schedule:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 from codegen.ir.expr import Expr, Rewriter, postorder
 from codegen.ir.sizes import Index, Size, estimate, free_in, index, indices
@@ -30,9 +31,10 @@ def shape_tasks(placement: Placement) -> list[Task]:
         known = len(repacked)
         if not task.is_product:
             task = _with_thin_operands_repacked(task, repacked, placement)
-        for copy in list(repacked.values())[known:] if len(repacked) > known else ():
-            placement.reasons[copy] = "stored: a transposed copy, so that vectors can load it"
-            tasks.append(task_for(copy, copy))
+        if len(repacked) > known:
+            for copy in list(repacked.values())[known:]:
+                placement.reasons[copy] = "stored: a transposed copy, so that vectors can load it"
+                tasks.append(task_for(copy, copy))
         tasks.append(task)
     return _with_streams(tasks, placement)
 
@@ -217,12 +219,13 @@ def _axes_read(reader: Task, stage: Stage) -> list[int | None]:
 
 def _streams(task: Task, axes: list[int], readers: list[Task]) -> list[Task]:
     stages = {axis: task.stage if axis == axes[0] else replace(task.stage) for axis in axes}
-    for reader in readers if len(axes) > 1 else ():
 
-        def redirect(load: Expr, row: Index | None = reader.row) -> Expr:
-            axis = _axis_of(load, row) if load.source is task.stage else None
-            return load if axis is None else stages[axis].load(load.at, *load.args)
+    def redirect(row: Index | None, load: Expr) -> Expr:
+        axis = _axis_of(load, row) if load.source is task.stage else None
+        return load if axis is None else stages[axis].load(load.at, *load.args)
 
-        reader.writes = reader.rewritten(Rewriter(on_load=redirect))
+    if len(axes) > 1:
+        for reader in readers:
+            reader.writes = reader.rewritten(Rewriter(on_load=partial(redirect, reader.row)))
     rows = {axis: task.loops[task.loops.index(task.writes[0].at[axis])] for axis in axes}
     return [replace(task, stage=stages[axis], row=rows[axis], is_streamed=True) for axis in axes]

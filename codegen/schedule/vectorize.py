@@ -92,10 +92,9 @@ def arrange(
     while trips <= lanes and (depth := loops.index(vector)) and is_reduced(loops[depth - 1]):
         loops[depth - 1 : depth + 1] = vector, loops[depth - 1]
     # So do a block's few rows move inside: a column sum then visits memory once for all of them.
-    for loop in loops[: loops.index(vector)] if not keep_order else ():
-        if is_reduced(loop) and estimate(loop.trips) <= _FEW_ROWS:
-            loops = [*(other for other in loops if other is not loop), loop]
-            break
+    few = [x for x in loops[: loops.index(vector)] if is_reduced(x) and estimate(x.trips) <= _FEW_ROWS]
+    if few and not keep_order:
+        loops = [*(loop for loop in loops if loop is not few[0]), few[0]]
     if trips >= 16 * lanes and len(sinks) <= 8 and sum(map(price, exprs)) <= 5 * target.registers:
         lanes *= 2  # two independent chains keep the processor busy
     while lanes >= 2 * trips and lanes > 2:

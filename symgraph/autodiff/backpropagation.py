@@ -8,8 +8,8 @@ from symgraph.autodiff.scan import scan_gradient
 from symgraph.graph.origin import inheriting
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Variable
-from symgraph.ops.base import convert
-from symgraph.ops.control import IfElse, Path, Scan, common_path, only_within
+from symgraph.ops.base import added, added_by_key, convert
+from symgraph.ops.control import IfElse, Path, Scan, common_path, only_within, with_bodies
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.host import JointOp
 from symgraph.ops.scalar import MASKING, Masked
@@ -67,16 +67,12 @@ def backpropagate(
 
 def _by_index(given: Mapping[Variable, Variable]) -> dict[int, Variable]:
     """An op that was applied twice has two nodes for one result."""
-    totals: dict[int, Variable] = {}
-    for node, g in given.items():
-        assert isinstance(node.op, JointOp)
-        totals[node.op.index] = totals[node.op.index] + g if node.op.index in totals else g
-    return totals
+    return added_by_key((node.op.index, g) for node, g in given.items() if isinstance(node.op, JointOp))
 
 
 def _has_branches(node: Variable) -> bool:
     if isinstance(node.op, Scan):
-        return any(isinstance(x.op, IfElse) or _has_branches(x) for x in node.op.body.order)
+        return any(isinstance(x.op, IfElse) or x.op in MASKING for x in with_bodies(node.op.body.order))
     return node.op in MASKING
 
 
@@ -106,7 +102,7 @@ class _Cotangents:
             part if path == outer else only_within(path[len(outer) :], part, filled_like(0, x))
             for path, part in self.parts[x].items()
         ]
-        return sum(terms[1:], terms[0])
+        return added(terms)
 
 
 def _stabilised_order(

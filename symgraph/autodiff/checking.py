@@ -8,6 +8,7 @@ import numpy as np
 from symgraph.autodiff.reverse import grad
 from symgraph.compile.function import function
 from symgraph.graph.variable import FLOATS, TensorType, Variable
+from symgraph.ops.base import added
 from symgraph.ops.reductions import Sum
 
 
@@ -52,7 +53,7 @@ def verify_grad(
         shapes += [value.shape for value in (point if extra else compiled([], outputs)(*point))]
         extra += weights
         terms = [Sum(tuple(range(y.ndim)))(y * weight) for y, weight in zip(outputs, weights, strict=True)]
-        cost = sum(terms[1:], terms[0])
+        cost = added(terms)
         outputs = grad(cost, inputs, disconnected_inputs="ignore")
         value_at, gradient_at = compiled(extra, cost), compiled(extra, outputs)
         for _ in range(n_tests):

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from symgraph.autodiff.reverse import check_policy, connected, grad, report_disconnected
+from symgraph.autodiff.reverse import connected, grad, report_disconnected
 from symgraph.configuration import config
+from symgraph.graph.arguments import as_list, check_policy
 from symgraph.graph.variable import FLOATS, TensorType, Variable, rejection
 from symgraph.ops import gradients
-from symgraph.ops.base import as_variable, convert
+from symgraph.ops.base import added, as_variable, convert
 from symgraph.ops.loops import Loop
 from symgraph.ops.scalar import Eq
 from symgraph.ops.views import Identity, Iota, filled_like, reshape, sizes_of
@@ -15,16 +16,12 @@ from symgraph.ops.views import Identity, Iota, filled_like, reshape, sizes_of
 Variables = Variable | Sequence[Variable]
 
 
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, list | tuple) else [items]
-
-
 def _points(model: Any, points: Any) -> list[Any]:
     """A value for each variable of `model`. For a single variable, a list of numbers is one value."""
     is_boxed = isinstance(points, list | tuple) and len(points) == 1 and isinstance(points[0], Variable)
-    found = _listed(points) if is_boxed or isinstance(model, list | tuple) else [points]
-    if len(found) != len(_listed(model)):
-        raise ValueError(f"there are {len(found)} points for {len(_listed(model))} variables")
+    found = as_list(points) if is_boxed or isinstance(model, list | tuple) else [points]
+    if len(found) != len(as_list(model)):
+        raise ValueError(f"there are {len(found)} points for {len(as_list(model))} variables")
     return found
 
 
@@ -41,19 +38,19 @@ def Lop(
 ) -> Any:
     """`eval_points` times the Jacobian of `f` in `wrt`."""
     # Each gets a node of its own, so that one of `f` may depend on another, or come twice.
-    seeds = {Identity()(y): point for y, point in zip(_listed(f), _points(f, eval_points), strict=True)}
+    seeds = {Identity()(y): point for y, point in zip(as_list(f), _points(f, eval_points), strict=True)}
     return grad(None, wrt, consider_constant, disconnected_inputs, known_grads=seeds)
 
 
 def Rop(f: Variables, wrt: Variables, eval_points: Any, disconnected_outputs: str = "raise") -> Any:
     """The Jacobian of `f` in `wrt`, times `eval_points`. Lop is linear, and this is its transpose."""
     check_policy("disconnected_outputs", disconnected_outputs)
-    outputs = [y if y.dtype in FLOATS else convert(y, config.floatX) for y in _listed(f)]
+    outputs = [y if y.dtype in FLOATS else convert(y, config.floatX) for y in as_list(f)]
     for y in outputs:
-        if set(_listed(wrt)).isdisjoint(connected([y])):
+        if set(as_list(wrt)).isdisjoint(connected([y])):
             report_disconnected("{0} does not depend on wrt", y, disconnected_outputs)
     dummies = [Identity()(filled_like(0, y)) for y in outputs]
-    pulled = Lop(outputs, _listed(wrt), dummies, disconnected_inputs="ignore")
+    pulled = Lop(outputs, as_list(wrt), dummies, disconnected_inputs="ignore")
     return _shaped_as(f, Lop(pulled, dummies, _points(wrt, eval_points), disconnected_inputs="ignore"))
 
 
@@ -65,8 +62,8 @@ def jacobian(
         return grad(expression, wrt, consider_constant, disconnected_inputs)
     row, count, sizes = TensorType("int64", ())("row"), expression.size, sizes_of(expression)
     one_hot = reshape(convert(Eq(Iota()(count), row), expression.dtype), sizes)
-    rows = Lop(expression, _listed(wrt), one_hot, consider_constant, disconnected_inputs)
-    stacked = zip(Loop(count, row, {}, {}, rows).histories(), _listed(wrt), strict=True)
+    rows = Lop(expression, as_list(wrt), one_hot, consider_constant, disconnected_inputs)
+    stacked = zip(Loop(count, row, {}, {}, rows).histories(), as_list(wrt), strict=True)
     return _shaped_as(wrt, [reshape(result, [*sizes, *sizes_of(x)]) for result, x in stacked])
 
 
@@ -74,14 +71,14 @@ def hessian(
     cost: Variable, wrt: Variables, consider_constant: Any = None, disconnected_inputs: str = "raise"
 ) -> Any:
     """For each variable of `wrt`, the second derivatives of the scalar `cost` in that one alone."""
-    slopes = grad(cost, _listed(wrt), consider_constant, disconnected_inputs)
-    pairs = zip(slopes, _listed(wrt), strict=True)
+    slopes = grad(cost, as_list(wrt), consider_constant, disconnected_inputs)
+    pairs = zip(slopes, as_list(wrt), strict=True)
     return _shaped_as(wrt, [jacobian(slope, x, consider_constant, "ignore") for slope, x in pairs])
 
 
 def hessian_vector_product(cost: Variable, wrt: Variables, vectors: Any) -> Any:
     """The Hessian in all of `wrt` together, times `vectors`, at the price of a few gradients."""
-    return Lop(grad(cost, _listed(wrt)), wrt, _points(wrt, vectors), disconnected_inputs="ignore")
+    return Lop(grad(cost, as_list(wrt)), wrt, _points(wrt, vectors), disconnected_inputs="ignore")
 
 
 def subgraph_grad(
@@ -100,7 +97,7 @@ def subgraph_grad(
     targets = [*wrt, *end]
     of_start = None if start is None else grad(None, targets, end, "ignore", known_grads=start)
     of_cost = None if cost is None else grad(cost, targets, end, "ignore")
-    totals = [sum(parts[1:], parts[0]) for parts in zip(*filter(None, (of_start, of_cost)), strict=True)]
+    totals = [added(parts) for parts in zip(*filter(None, (of_start, of_cost)), strict=True)]
     return totals[: len(wrt)], totals[len(wrt) :], *([of_start, of_cost] if details else [])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
 
 from symgraph.autodiff.backpropagation import backpropagate
+from symgraph.graph.arguments import as_list, check_policy
 from symgraph.graph.composite import Composite
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Variable, constant, rejection
@@ -38,7 +39,7 @@ def grad(
     check_policy("disconnected_inputs", disconnected_inputs)
     if return_disconnected.lower() not in ("zero", "none"):
         raise ValueError(f'return_disconnected must be "zero" or "None", not {return_disconnected!r}')
-    wanted: list[Any] = list(wrt) if isinstance(wrt, list | tuple) else [wrt]
+    wanted = as_list(wrt)
     targets = [x.data if isinstance(x, Composite) else x for x in wanted]
     for x in targets:
         if not isinstance(x, Variable):
@@ -83,11 +84,6 @@ def _seeds(cost: Variable | None, known_grads: Mapping[Variable, Any]) -> dict[V
 def connected(results: Iterable[Variable]) -> set[Variable]:
     """What `results` depend on, other than through `disconnected_grad`."""
     return set(toposort(results, inputs_of=lambda x: () if isinstance(x.op, DisconnectedGrad) else x.inputs))
-
-
-def check_policy(name: str, policy: str) -> None:
-    if policy not in ("raise", "warn", "ignore"):
-        raise ValueError(f'{name} must be "raise", "warn" or "ignore", not {policy!r}')
 
 
 def report_disconnected(message: str, x: Variable, policy: str) -> None:

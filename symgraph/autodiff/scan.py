@@ -6,6 +6,7 @@ from typing import Any
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import FLOATS, Variable, constant
 from symgraph.ops import scalar
+from symgraph.ops.base import added_by_key
 from symgraph.ops.control import Body, Scan
 from symgraph.ops.convolution import Conv
 from symgraph.ops.indexing import Slice
@@ -100,21 +101,18 @@ def _seeds(
     terms = [
         (update, adjoints[x]) for x, update in zip(body.carries, body.updates, strict=True) if x in adjoints
     ]
-    starts: dict[Variable, Variable] = {}
+    starts = []
     for node, g in cotangents.items():
         assert isinstance(node.op, Scan)
         value = node.op.value
         if node.op.kind == "final":
-            starts[value] = starts[value] + g if value in starts else g
+            starts.append((value, g))
         elif node.op.kind == "last":
             terms.append((value, scalar.Switch(scalar.Eq(body.step, 0 if body.reverse else steps - 1), g, 0)))
         else:
             terms.append((value, placeholder(g, item=True)))
             sequences[terms[-1][1]] = g
-    seeds: dict[Variable, Variable] = {}
-    for value, term in terms:
-        seeds[value] = seeds[value] + term if value in seeds else term
-    return seeds, adjoints, starts
+    return added_by_key(terms), adjoints, added_by_key(starts)
 
 
 def _terms(total: Variable) -> list[Variable]:

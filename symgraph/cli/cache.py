@@ -17,6 +17,7 @@ def summary() -> str:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for path in cache_contents()[1] if arguments.action == "clear" else ():
-        path.unlink(missing_ok=True)
+    if arguments.action == "clear":
+        for path in cache_contents()[1]:
+            path.unlink(missing_ok=True)
     print(summary())

@@ -14,6 +14,7 @@ from symgraph.compat.errors import Missing, unsupported
 from symgraph.compat.flags import config
 from symgraph.compat.graphs import ancestors
 from symgraph.configuration import MODES
+from symgraph.graph.arguments import as_pairs
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import Variable
@@ -88,7 +89,7 @@ class Out:
 
 class OrderedUpdates(OrderedDict[Any, Any]):
     def __add__(self, other: Any) -> "OrderedUpdates":
-        pairs = _pairs(other)
+        pairs = as_pairs(other)
         if clashes := [key for key, value in pairs if self.get(key, value) is not value]:
             raise KeyError(f"{clashes[0]} has two updates")
         return OrderedUpdates([*self.items(), *pairs])
@@ -141,14 +142,10 @@ class Function(sg.Function):
         raise unsupported("indexing a function for the value of an input")
 
 
-def _pairs(pairs: Any) -> list[tuple[Any, Any]]:
-    return [(key, value) for key, value in (pairs.items() if isinstance(pairs, Mapping) else pairs or ())]
-
-
 def _widened(pairs: Any) -> list[tuple[Any, Any]]:
     """Where symgraph kept a narrow dtype (`x * 0.1`) and Theano did not, the value is cast without loss."""
     result = []
-    for key, value in _pairs(pairs):
+    for key, value in as_pairs(pairs):
         if isinstance(key, Variable):
             value = as_variable(value)
             value = convert(value, key.dtype) if np.can_cast(value.dtype, key.dtype) else value

@@ -111,9 +111,7 @@ def _from_files() -> dict[str, str]:
     paths = os.environ.get("THEANORC", f"~/.theanorc{os.pathsep}~/.theanorc.txt").split(os.pathsep)
     parser = configparser.RawConfigParser(strict=False, inline_comment_prefixes=("#", ";"))
     parser.read(map(os.path.expanduser, paths), encoding="utf-8-sig")
-    spelling = {
-        flag.lower(): flag for flag in ("floatX", *_DEFAULTS)
-    }  # the parser folds case, as it did then
+    spelling = {flag.lower(): flag for flag in ("floatX", *_DEFAULTS)}  # the parser folds case
     found = {}
     for section in parser.sections():
         for key, text in parser.items(section):

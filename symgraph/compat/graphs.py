@@ -5,9 +5,9 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from symgraph.graph.arguments import listed
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import Constant, Variable
-from symgraph.tensor.control import listed
 
 
 def reading(result: Variable, *sources: Any) -> Variable:

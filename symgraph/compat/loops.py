@@ -6,12 +6,13 @@ from typing import Any
 import symgraph as sg
 from symgraph.compat.compiling import OrderedUpdates
 from symgraph.compat.graphs import Reading, ancestors, reading
+from symgraph.graph.arguments import listed
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import substitute
 from symgraph.graph.variable import Variable, constant
 from symgraph.ops.base import as_variable
 from symgraph.ops.random import Key
-from symgraph.tensor.control import listed, step_results
+from symgraph.tensor.control import step_results
 
 ifelse = Reading(sg.ifelse, "condition then_branch else_branch")
 

@@ -9,11 +9,11 @@ from typing import Any
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.compat.errors import unsupported
+from symgraph.graph.arguments import as_list, listed
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import as_variable
 from symgraph.ops.gradients import ReplacedGrad
 from symgraph.ops.views import with_static_shape
-from symgraph.tensor.control import listed
 
 
 class Apply:
@@ -115,7 +115,7 @@ class FromFunctionOp(Op):
 
     def perform(self, node: Apply, inputs: list[Any], storage: list[list[Any]]) -> None:
         found = self.fn(*inputs)
-        for cell, value in zip(storage, found if isinstance(found, list | tuple) else [found], strict=True):
+        for cell, value in zip(storage, as_list(found), strict=True):
             cell[0] = value
 
 

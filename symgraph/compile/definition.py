@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from symgraph.graph.arguments import as_pairs, check_policy
 from symgraph.graph.origin import inheriting
 from symgraph.graph.shared import SharedVariable, default_update_of
 from symgraph.graph.traversal import leaves, substitute, toposort
@@ -45,7 +46,7 @@ class Definition:
 def replacements(pairs: Pairs, role: str) -> dict[Variable, Variable]:
     """`pairs` as a dict whose values have their keys' types."""
     result: dict[Variable, Variable] = {}
-    for key, value in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
+    for key, value in as_pairs(pairs):
         if not isinstance(key, Variable):
             raise TypeError(f"the keys of {role} must be variables, not {type(key).__name__}")
         if key in result:
@@ -139,8 +140,7 @@ def _check_inputs(inputs: Sequence[Variable]) -> None:
 
 
 def _check_leaves(definition: Definition, used: Sequence[Variable], on_unused_input: str) -> None:
-    if on_unused_input not in ("raise", "warn", "ignore"):
-        raise ValueError(f'on_unused_input must be "raise", "warn" or "ignore", not {on_unused_input!r}')
+    check_policy("on_unused_input", on_unused_input)
     given, present = set(definition.inputs), set(used)
     for x in used:
         if not isinstance(x, SharedVariable | Constant) and x not in given:

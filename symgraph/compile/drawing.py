@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from symgraph.compile.function import Function
+from symgraph.graph.arguments import as_list
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Constant, Variable
@@ -32,7 +33,7 @@ def draw(graph: Any, path: str | os.PathLike[str] | None = None, *, show: str = 
     if isinstance(graph, Function):
         written, updated = graph._definition.results, list(graph._definition.updates)
     else:
-        written = list(graph) if isinstance(graph, list | tuple) else [graph]
+        written = as_list(graph)
         if strangers := [x for x in written if not isinstance(x, Variable)]:
             raise TypeError(f"draw takes variables or a function, not {type(strangers[0]).__name__}")
     labels = [f"output {n}" for n in range(len(written) - len(updated))] + [f"next {x}" for x in updated]

@@ -20,7 +20,7 @@ from symgraph.graph.shared import SharedVariable, convert, imported
 from symgraph.graph.traversal import leaves, toposort
 from symgraph.graph.variable import EMULATED, Array, Variable
 from symgraph.ops.base import as_variable, normal_axes, normal_axis
-from symgraph.ops.control import Scan
+from symgraph.ops.control import with_bodies
 
 if TYPE_CHECKING:
     from symgraph.compile.native import NativeProgram
@@ -63,12 +63,6 @@ def _decline(*arguments: Any) -> tuple[()]:
     return ()
 
 
-def _needs_emulation(nodes: Sequence[Variable]) -> bool:
-    return any(
-        x.dtype in EMULATED or (isinstance(x.op, Scan) and _needs_emulation(x.op.body.order)) for x in nodes
-    )
-
-
 class Function:
     """A compiled function. Build one with `symgraph.function`."""
 
@@ -84,7 +78,7 @@ class Function:
         packing: Packing | None = None,
     ) -> None:
         """`layout` is "single", "list", or the keys of a dict of outputs."""
-        if EMULATED and _needs_emulation(toposort(definition.results)):
+        if EMULATED and any(x.dtype in EMULATED for x in with_bodies(toposort(definition.results))):
             if mode == "cuda":
                 raise NotImplementedError(
                     f'mode="cuda" has no {", ".join(EMULATED)}, which runs only on the CPU'

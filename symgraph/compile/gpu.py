@@ -8,7 +8,7 @@ import numpy as np
 from codegen.cuda.devices import DeviceArray, device
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Op, Variable
-from symgraph.ops.control import Scan
+from symgraph.ops.control import with_bodies
 from symgraph.ops.custom_scalar import ScalarCall
 from symgraph.ops.host import HostOp, Print
 from symgraph.ops.sorting import ArgSort, Sort
@@ -17,12 +17,8 @@ from symgraph.ops.special import Special
 
 def require_gpu_for(results: Sequence[Variable]) -> None:
     device()
-    nodes, bodies = toposort(results), set()
-    for node in nodes:
-        if isinstance(node.op, Scan) and node.op.body not in bodies:
-            bodies.add(node.op.body)
-            nodes += node.op.body.order
-        elif node.op is not None and not _runs_on_gpu(node.op):
+    for node in with_bodies(toposort(results)):
+        if node.op is not None and not _runs_on_gpu(node.op):
             name = node.op.function if isinstance(node.op, Special) else node.op.name
             raise NotImplementedError(
                 f'mode="cuda" has no {name}, which runs only on the CPU: compute it in a function of another '

@@ -1,18 +1,16 @@
 """Refusing, before any work is done on it, a graph that is too large to compile."""
 
-from collections.abc import Sequence
-
 from symgraph.compile.definition import Definition
 from symgraph.graph.traversal import toposort
-from symgraph.graph.variable import Constant, Variable
-from symgraph.ops.control import Scan
+from symgraph.graph.variable import Constant
+from symgraph.ops.control import with_bodies
 
 MAX_NODES = 500_000  # about ten minutes of compiling
 MAX_ARRAYS_AND_AXES = 100_000  # a call describes each on the stack, which 2.4 MB will not overflow
 
 
 def check_size(definition: Definition) -> None:
-    nodes = _with_bodies(toposort(definition.results))
+    nodes = with_bodies(toposort(definition.results))
     if len(nodes) > MAX_NODES:
         raise ValueError(
             f"the graph has {len(nodes):,} nodes, and at most {MAX_NODES:,} are compiled; "
@@ -26,8 +24,3 @@ def check_size(definition: Definition) -> None:
             f"the function's inputs, shared variables, constant arrays and results, with their axes, come to "
             f"{count:,}, and the limit is {MAX_ARRAYS_AND_AXES:,}; stack small arrays into a large one"
         )
-
-
-def _with_bodies(order: Sequence[Variable]) -> list[Variable]:
-    bodies = {x.op.body for x in order if isinstance(x.op, Scan)}
-    return [*order, *(x for body in bodies for x in _with_bodies(body.order))]

@@ -93,9 +93,10 @@ class Lowering:
                 self.families[key].stages_for(members[key]) if key in self.families else [self._stage(node)]
             )
             self.stages.update(zip(members[key], stages, strict=True))
-            for stage in in_order([*stages, *_newest(self.checks, checks)], known) if is_lazy else ():
-                known.add(stage)
-                stage.when = self.when if stage.body or stage.region else None
+            if is_lazy:
+                for stage in in_order([*stages, *_newest(self.checks, checks)], known):
+                    known.add(stage)
+                    stage.when = self.when if stage.body or stage.region else None
         return [self.stages[node] for node in outputs]
 
     def _condition(self, path: Path, known: set[Stage]) -> Stage | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from codegen.runtime.providers.base import Provider
 from codegen.runtime.providers.tile import TILE
-from symgraph.configuration import PROVIDERS, config, listed
+from symgraph.configuration import PROVIDERS, config, provider_names
 
 _made: dict[tuple[str | None, ...], Provider] = {}
 
@@ -41,7 +41,7 @@ def _automatic() -> list[str]:
 def choose() -> Choice:
     """The first available provider of those that `config.provider` names."""
     passed_over: dict[str, str] = {}
-    for entry in listed(config.provider):
+    for entry in provider_names(config.provider):
         for provider in map(get, _automatic() if entry == "auto" else [entry]):
             # The tile is tested as it is linked, so that a program with no product pays nothing.
             if provider is TILE or provider.reason is None:

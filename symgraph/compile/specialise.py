@@ -81,11 +81,9 @@ class SymbolicSizes(Sizes):
 
     def solve(self) -> None:
         """Eliminate symbols by the equalities, so that equal extents are identical and their loops fuse."""
-        for guard in self.guards:
+        for guard in (guard for guard in self.guards if guard.is_equality):
             difference = self.canonical(guard.size)
-            for monomial, sign in (
-                reversed(polynomials.terms_of(difference).items()) if guard.is_equality else ()
-            ):
+            for monomial, sign in reversed(polynomials.terms_of(difference).items()):
                 if len(monomial) == abs(sign) == 1 and isinstance(symbol := monomial[0], Symbol):
                     value = symbol - difference * sign
                     if symbol not in polynomials.atoms(value):

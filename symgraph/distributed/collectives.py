@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, overload
 
 from symgraph.distributed.ranks import Ranks, communicator
+from symgraph.graph.arguments import as_list
 from symgraph.graph.shared import SharedVariable
 from symgraph.graph.variable import Variable
 from symgraph.ops.base import as_variable, convert
@@ -19,11 +20,10 @@ def all_reduce(values: Any, comm: Any = None) -> Any:
 
     Its gradient is an all-reduce too: `grad` gives the gradient of the sum of all ranks' costs.
     """
-    is_list = isinstance(values, list | tuple)
-    variables = [as_variable(x) for x in (values if is_list else [values])]
+    variables = [as_variable(x) for x in as_list(values)]
     variables = [convert(x, "int64" if x.dtype == "bool" else x.dtype) for x in variables]
     sums = AllReduce(communicator(comm)).results(len(variables), *variables)
-    return sums if is_list else sums[0]
+    return sums if isinstance(values, list | tuple) else sums[0]
 
 
 def broadcast(variables: Iterable[SharedVariable], comm: Any = None) -> None:

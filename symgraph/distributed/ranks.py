@@ -1,6 +1,5 @@
 """What the ranks of a communicator do together outside the graph. With no communicator, there is one rank."""
 
-import os
 import sys
 import time
 import traceback
@@ -11,7 +10,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from symgraph.configuration import config
-from symgraph.cores import available_cores, thread_count
+from symgraph.cores import allowed_cores, available_cores, thread_count
 
 
 def mpi() -> Any:
@@ -93,9 +92,7 @@ class Ranks:
         if self.comm is None:
             yield
             return
-        cores = (
-            os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        )
+        cores = allowed_cores()
         machine = self.comm.Split_type(mpi().COMM_TYPE_SHARED)
         rivals = sum(not cores.isdisjoint(theirs) for theirs in machine.allgather(cores))
         machine.Free()

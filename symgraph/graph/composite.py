@@ -1,9 +1,10 @@
 """Values that are several tensors, as a sparse matrix is. The graph holds only their parts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
+from symgraph.graph.arguments import as_pairs
 from symgraph.graph.variable import Array, Variable
 
 
@@ -39,7 +40,7 @@ class Composite(ABC):
 def by_parts(pairs: Any) -> list[tuple[Any, Any]]:
     """Updates or givens, with a pair for each part that changes where the key is a composite."""
     result: list[tuple[Any, Any]] = []
-    for key, value in pairs.items() if isinstance(pairs, Mapping) else pairs or ():
+    for key, value in as_pairs(pairs):
         if isinstance(key, Composite):
             parts = zip(key.parts, key.parts_for(value), strict=True)
             result += [(old, new) for old, new in parts if new is not old]

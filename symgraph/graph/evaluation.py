@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.shared import SharedVariable
-from symgraph.graph.sizes import PLAIN, UNKNOWN, Operand, RuleError
+from symgraph.graph.sizes import PLAIN, Operand, RuleError
 from symgraph.graph.traversal import family_of, toposort
 from symgraph.graph.variable import Array, Constant, Variable, user_error
 
@@ -76,7 +76,7 @@ def _values(family: list[Variable], inputs: list[Array]) -> list[Array]:
     if node.op is None:
         assert isinstance(node, Constant | SharedVariable)
         return [node.data if isinstance(node, Constant) else np.asarray(node.cell[0])]
-    operands = [Operand(x.shape, int(x) if x.ndim == 0 and x.dtype.kind in "iu" else UNKNOWN) for x in inputs]
+    operands = [Operand.of(x) for x in inputs]
     try:
         node.op.shape(PLAIN, *operands)
         results = node.op.evaluate_siblings([x.op for x in family], *inputs)

@@ -31,6 +31,10 @@ class Operand(NamedTuple):
     shape: Dims
     value: Dim = UNKNOWN
 
+    @staticmethod
+    def of(array: Any) -> "Operand":
+        return Operand(array.shape, int(array) if array.ndim == 0 and array.dtype.kind in "iu" else UNKNOWN)
+
 
 class RuleError(Exception):
     """An op rejects its inputs. `{0}`, `{1}` ... in the message stand for them."""

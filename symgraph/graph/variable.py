@@ -100,6 +100,7 @@ class Op:
     size_inputs: ClassVar[slice] = slice(0)  # the inputs whose values the shape rule reads
     is_predicate: ClassVar[bool] = False
     is_lazy: ClassVar[bool] = False  # its first input chooses which of the other two is computed
+    may_be_weak: ClassVar[bool] = True  # whether the result is weak when the first input is
     folds: ClassVar[bool] = True  # whether it may run while compiling, if its inputs are constants
 
     def __init_subclass__(cls) -> None:
@@ -125,7 +126,7 @@ class Op:
         return inputs[0].dtype
 
     def weak(self, *inputs: Variable) -> bool:
-        return inputs[0].type.weak
+        return self.may_be_weak and inputs[0].type.weak
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return inputs[0].shape
@@ -254,8 +255,7 @@ class Constant(Variable):
 
     @property
     def operand(self) -> Operand:
-        is_size = self.ndim == 0 and self.dtype in INTEGERS
-        return Operand(self.data.shape, int(self.data) if is_size else UNKNOWN)
+        return Operand.of(self.data)
 
     def clone(self) -> Constant:
         return Constant(self.data, self.name, self.exact)

@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from joblib import cpu_count
 from numpy.typing import NDArray
 from scipy import sparse
 
-import symgraph as sg
+from symgraph.cores import thread_count
 
 Array = NDArray[Any]
 
@@ -40,10 +39,6 @@ def shifted(rows: Any, shift: Any) -> Any:
     rows = sparse.csr_array(rows)
     values = np.ldexp(rows.data, -shift, dtype="float64")
     return sparse.csr_array((values, rows.indices, rows.indptr), rows.shape)
-
-
-def thread_count() -> int:
-    return sg.config.num_threads or int(cpu_count())
 
 
 def smallest(values: Array, count: int) -> Array:

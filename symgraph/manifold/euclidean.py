@@ -13,7 +13,8 @@ import numpy as np
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph.manifold.arrays import Array, exponent, row_blocks, smallest, thread_count
+from symgraph.cores import thread_count
+from symgraph.manifold.arrays import Array, exponent, row_blocks, smallest
 from symgraph.manifold.extra import require
 
 GROUP = 16

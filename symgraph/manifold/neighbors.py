@@ -9,7 +9,8 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.neighbors import NearestNeighbors
 
-from symgraph.manifold.arrays import Array, exponent, rescaled, row_blocks, shifted, smallest, thread_count
+from symgraph.cores import thread_count
+from symgraph.manifold.arrays import Array, exponent, rescaled, row_blocks, shifted, smallest
 from symgraph.manifold.euclidean import GROUP, ApproximateSearch, ExactSearch
 
 Search = Callable[[Any, int], tuple[Array, Array]]  # (queries, count) -> (rows, squared distances)

@@ -186,8 +186,9 @@ class Loop:
         """They run on the first rank, and the others take over whatever they changed."""
         if callbacks:
             ranks = self.engine.ranks
-            for callback in callbacks if ranks.is_first else ():
-                callback.function(self.trainer)
+            if ranks.is_first:
+                for callback in callbacks:
+                    callback.function(self.trainer)
             self.stopped = ranks.from_first(self.stopped)
             self.engine.synchronise()
 

@@ -44,9 +44,10 @@ class Recurrent(Layer):
             self.add_weight(f"W{depth}", (self.size if depth else self.inputs, self._gates * self.size), init)
             self.add_weight(f"U{depth}", (self.size, self._gates * self.size), recurrent_init)
             self._add_biases(depth)
-            for name in self._states if stateful else ():
-                empty = np.zeros((0, self.size), self.dtype)
-                self._carried[f"{name}{depth}"] = sg.shared(empty, f"{name}{depth}", shape=(None, self.size))
+        if stateful:
+            empty = np.zeros((0, self.size), self.dtype)
+            names = [f"{name}{depth}" for depth in range(self.layers) for name in self._states]
+            self._carried |= {name: sg.shared(empty, name, shape=(None, self.size)) for name in names}
 
     def _add_biases(self, depth: int) -> None:
         raise NotImplementedError

@@ -1,7 +1,7 @@
-"""Turning users' arguments into variables of the right dtype."""
+"""What every op is built with: variables of the right dtype, axes and sums."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from symgraph.graph.operators import METHODS
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, INTEGERS, Array, Constant, Op, Variable, constant, rejection
 from symgraph.ops.promotion import common_type, fits
+
+Key = TypeVar("Key")
 
 
 class Cast(Op):
@@ -87,6 +89,18 @@ def promoted(*values: Any) -> list[Variable]:
     variables = [as_variable(value) for value in values]
     dtype, weak = common_type(variables)
     return [convert(x, dtype, weak) for x in variables]
+
+
+def added(terms: Sequence[Variable]) -> Variable:
+    """As Python's `sum`, with no zero to start from."""
+    return sum(terms[1:], terms[0])
+
+
+def added_by_key(pairs: Iterable[tuple[Key, Variable]]) -> dict[Key, Variable]:
+    totals: dict[Key, Variable] = {}
+    for key, term in pairs:
+        totals[key] = totals[key] + term if key in totals else term
+    return totals
 
 
 def as_size(value: Any) -> Variable:

@@ -17,12 +17,10 @@ class AllReduce(JointOp):
 
     comm: Any = field(hash=False, repr=False)  # mpi4py compares communicators, but does not hash them
     folds = False
+    may_be_weak = False
 
     def dtype(self, *inputs: Variable) -> str:
         return inputs[self.index].dtype
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return inputs[self.index].shape

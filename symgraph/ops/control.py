@@ -11,7 +11,7 @@ import numpy as np
 
 from symgraph.graph.evaluation import evaluate
 from symgraph.graph.serialize import VERSION, load_record, parameters_of
-from symgraph.graph.sizes import PLAIN, UNKNOWN, Dims, Operand, RuleError, Sizes
+from symgraph.graph.sizes import PLAIN, Dims, Operand, RuleError, Sizes
 from symgraph.graph.traversal import family_of, toposort
 from symgraph.graph.variable import Array, Op, Variable
 from symgraph.ops.inference import infer, size_nodes
@@ -132,6 +132,7 @@ class Scan(Op):
     kind: str
     value: Variable = field(repr=False)
     folds = False
+    may_be_weak = False
 
     def size_operands(self, inputs: Sequence[Variable]) -> Sequence[Variable]:
         pairs = zip(self.body.placeholders, inputs[1:], strict=True)
@@ -139,9 +140,6 @@ class Scan(Op):
 
     def dtype(self, *inputs: Variable) -> str:
         return self.value.dtype
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         steps = sizes.natural(inputs[0].value)
@@ -167,23 +165,24 @@ class Scan(Op):
             given |= dict(zip(body.carries, results[len(siblings) :], strict=False))
             if body.stops and results[-1]:
                 break
-        operands = [
-            Operand(x.shape, int(x) if x.ndim == 0 and x.dtype.kind in "iu" else UNKNOWN) for x in values
-        ]
 
         def result(op: Scan, items: list[Array]) -> Any:
             if op.kind != "history":
                 return given[op.value] if op.kind == "final" else items[-1]
-            return (
-                np.stack(items[:: -1 if body.reverse else 1])
-                if items
-                else np.zeros(op.shape(PLAIN, *operands))
-            )
+            if not items:
+                return np.zeros(op.shape(PLAIN, *map(Operand.of, values)))
+            return np.stack(items[:: -1 if body.reverse else 1])
 
         return [result(op, [row[k] for row in rows]) for k, op in enumerate(siblings)]
 
     def family(self, node: Variable) -> Any:
         return self.body, node.inputs
+
+
+def with_bodies(order: Sequence[Variable]) -> list[Variable]:
+    """These nodes, then those inside their loops, at any depth."""
+    bodies = dict.fromkeys(x.op.body for x in order if isinstance(x.op, Scan))
+    return [*order, *(x for body in bodies for x in with_bodies(body.order))]
 
 
 Op.constructors["Body"] = Body

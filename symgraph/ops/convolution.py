@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph.sizes import Dim, Dims, Operand, RuleError, Sizes
+from symgraph.graph.sizes import PLAIN, Dim, Dims, Operand, RuleError, Sizes
 from symgraph.graph.variable import Array, Op, Variable
 from symgraph.ops.reductions import wide
 from symgraph.ops.views import sizes_of
@@ -49,15 +49,16 @@ class Conv(Op):
         sizes.same(image[-1], filters[-2], "the image and the filters differ in their input channels")
         axes = zip(image[1:-2], filters[1:-2], self.strides, self.dilations, strict=True)
         result = (image[0], *(_positions(sizes, *axis) for axis in axes), image[-2], filters[-1])
-        for size, given in zip(result, b, strict=True) if self.gives != RESULT else ():
-            sizes.same(size, given, "these sizes are not those of a convolution")
+        if self.gives != RESULT:
+            for size, given in zip(result, b, strict=True):
+                sizes.same(size, given, "these sizes are not those of a convolution")
         return [image, filters, result]
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return self.shapes(sizes, *inputs)[self.gives]
 
     def evaluate(self, *values: Array) -> Any:
-        shapes = self.shapes(Sizes(), *(Operand(x.shape, int(x) if x.ndim == 0 else None) for x in values))
+        shapes = self.shapes(PLAIN, *map(Operand.of, values))
         arrays = [wide(x) for x in values[:2]]
         arrays.insert(self.gives, np.zeros(shapes[self.gives]))
         image, filters, result = arrays

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from symgraph.graph.arguments import as_list
 from symgraph.graph.origin import Origin, current_origin
 from symgraph.graph.serialize import VERSION, load_record
 from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
@@ -48,7 +49,7 @@ class UserFunction:
         if self.grad is None:
             raise rejection(f"{self} has no gradient; give it one with grad=", kind=NotImplementedError)
         found = self.grad(g, *inputs, out, **parameters)
-        parts = list(found) if isinstance(found, list | tuple) else [found]
+        parts = as_list(found)
         if len(parts) != len(inputs):
             problem = (
                 f"the grad of {self} must give a gradient or None for each of its {len(inputs)} arguments"
@@ -118,9 +119,7 @@ class UserCall(Op):
     user: UserFunction
     origin: Origin | None = field(default=None, kw_only=True, compare=False, metadata={"stored": False})
     folds = False
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
+    may_be_weak = False
 
     def blame(self, error: Exception, arguments: str = "") -> None:
         place = f", built at {self.origin.with_source()}" if self.origin else ""

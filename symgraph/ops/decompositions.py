@@ -9,11 +9,12 @@ import numpy as np
 
 from symgraph.graph.sizes import PLAIN, Dims, Sizes
 from symgraph.graph.variable import Array, Variable
+from symgraph.ops.base import added
 from symgraph.ops.host import Assert
-from symgraph.ops.matrices import MatrixOp, failure, folded, mT, on_diagonal, side, triangle
+from symgraph.ops.matrices import MatrixOp, failure, folded, on_diagonal, side, triangle
 from symgraph.ops.scalar import Eq, Switch, ZeroDiv
 from symgraph.ops.solvers import Cotangents, SolveTriangular
-from symgraph.ops.views import Concatenate, filled_like, sizes_of
+from symgraph.ops.views import Concatenate, filled_like, mT, sizes_of
 
 
 class Decomposition(MatrixOp):
@@ -67,7 +68,7 @@ class Eigh(Decomposition):
         if 1 in gs:
             turn = mT(v) @ gs[1]
             terms.append(v @ _off_diagonal_quotient((turn - mT(turn)) / 2, _row(values) - values[..., None]))
-        return [folded(sum(terms[1:], terms[0]) @ mT(v), True)]
+        return [folded(added(terms) @ mT(v), True)]
 
 
 class SVD(Decomposition):
@@ -98,7 +99,7 @@ class SVD(Decomposition):
             outside = Switch(sizes_of(own)[-2] > k, g - own @ turn, 0)
             term = (own @ within + ZeroDiv(outside, _row(s))) @ mT(other)
             terms.append(term if index == 1 else mT(term))
-        return [sum(terms[1:], terms[0])]
+        return [added(terms)]
 
 
 class QR(Decomposition):

@@ -29,12 +29,10 @@ class Transform(HostOp):
     axes: tuple[int, ...]
     power: float
     takes_complex: ClassVar[bool] = True
+    may_be_weak = False
 
     def size_operands(self, inputs: Sequence[Variable]) -> Sequence[Variable]:
         return inputs[1:]
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def signal_shape(self, sizes: Sizes, x: Operand, *lengths: Operand) -> list[Any]:
         shape = list(x.shape)
@@ -48,8 +46,7 @@ class Transform(HostOp):
 
     def evaluate(self, *values: Array) -> Any:
         x, *lengths = values
-        shape = self.shape(PLAIN, Operand(x.shape), *(Operand((), int(n)) for n in lengths))
-        result = np.empty(shape, x.dtype)
+        result = np.empty(self.shape(PLAIN, *map(Operand.of, values)), x.dtype)
         self.evaluate_into(result, np.ascontiguousarray(x), *lengths)
         return result
 

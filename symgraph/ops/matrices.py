@@ -11,11 +11,13 @@ from symgraph.graph.sizes import PLAIN, Dim, Dims, Operand, RuleError, Sizes
 from symgraph.graph.variable import Array, Variable, constant
 from symgraph.ops.host import JointOp
 from symgraph.ops.scalar import Eq, Switch
-from symgraph.ops.views import SumTo, positions, shuffle, sizes_of
+from symgraph.ops.views import SumTo, mT, positions, sizes_of
 
 
 class MatrixOp(JointOp):
     """It works on the last two axes of each input. The axes before those are a stack, and broadcast."""
+
+    may_be_weak = False
 
     def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
         """The shape of each result for one matrix of each input."""
@@ -35,9 +37,6 @@ class MatrixOp(JointOp):
 
     def dtype(self, *inputs: Variable) -> str:
         return self.dtypes(inputs[0].dtype).get(self.index, inputs[0].dtype)
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         stack = sizes.broadcast([x.shape[:-2] for x in inputs], "cannot broadcast the stacks {0} and {1}")
@@ -70,10 +69,6 @@ def failure(message: str) -> RuleError:
 
 def side(sizes: Sizes, shape: Dims) -> Dim:
     return sizes.same(shape[0], shape[1], "{0} must be square")
-
-
-def mT(x: Variable) -> Variable:
-    return shuffle(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def summed_like(g: Variable, x: Variable) -> Variable:

@@ -39,6 +39,10 @@ def fits(value: int | float, dtype: str) -> bool:
     return dtype not in INTEGERS or np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
+def lowest(dtype: str) -> float:
+    return -np.inf if dtype in FLOATS else 0 if dtype == "bool" else int(np.iinfo(dtype).min)
+
+
 def sum_type(dtype: str) -> str:
     """Sums and products of narrow integers are 64 bits wide, as in NumPy."""
     return dtype if dtype in FLOATS else "uint64" if dtype.startswith("u") else "int64"

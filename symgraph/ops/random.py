@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from symgraph.graph.sizes import Dims, Operand, Sizes
-from symgraph.graph.variable import Array, Op, Variable
+from symgraph.graph.variable import Array, Op
 from symgraph.ops.views import Identity
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
@@ -14,8 +14,7 @@ _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 class Threefry(Op):
     """Threefry(key, counters): 64 random bits for each uint64 counter, by Threefry-2x32 with 20 rounds."""
 
-    def weak(self, *inputs: Variable) -> bool:
-        return False
+    may_be_weak = False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return inputs[1].shape

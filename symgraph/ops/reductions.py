@@ -7,8 +7,9 @@ import numpy as np
 from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
 from symgraph.graph.variable import Array, Op, TensorType, Variable, constant
 from symgraph.ops.control import Body, Scan
+from symgraph.ops.promotion import lowest
 from symgraph.ops.scalar import Eq, Mul, Switch
-from symgraph.ops.views import Broadcast, SumTo, broadcast_like, insert_axes, positions, shuffle, sizes_of
+from symgraph.ops.views import Broadcast, SumTo, broadcast_like, insert_axes, mT, positions, shuffle, sizes_of
 
 
 def wide(x: Array) -> Array:
@@ -73,8 +74,7 @@ class Max(Reduction):
 
     def evaluate(self, *values: Array) -> Any:
         (x,) = values
-        lowest = -np.inf if x.dtype.kind == "f" else False if x.dtype == bool else np.iinfo(x.dtype).min
-        return x.max(self.axes, initial=lowest)
+        return x.max(self.axes, initial=lowest(x.dtype.name))
 
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         return _to_winner(g, node.inputs[0], ArgMax(self.axes))
@@ -95,11 +95,10 @@ class Min(Reduction):
 class ArgMax(Reduction):
     """The first position of the maximum, counted in C order over `axes`. NaN wins."""
 
+    may_be_weak = False
+
     def dtype(self, *inputs: Variable) -> str:
         return "int64"
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         self._require_elements(sizes, inputs[0])
@@ -150,9 +149,5 @@ class Dot(Op):
             return (g[:, None] if outer else g) * y if position == 0 else (x[:, None] if outer else x) * g
         if node.inputs[position].ndim == 1:
             return self(y, g) if position == 0 else self(g, x)
-        result = self(g, _transposed(y)) if position == 0 else self(_transposed(x), g)
+        result = self(g, mT(y)) if position == 0 else self(mT(x), g)
         return SumTo()(result, *sizes_of(node.inputs[position])) if x.ndim > 2 else result
-
-
-def _transposed(x: Variable) -> Variable:
-    return shuffle(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])

@@ -8,8 +8,10 @@ import numpy as np
 
 from symgraph.graph.sizes import Dims, Sizes
 from symgraph.graph.variable import Array, Variable
-from symgraph.ops.matrices import MatrixOp, failure, folded, lapack, mT, side, summed_like, triangle
+from symgraph.ops.base import added
+from symgraph.ops.matrices import MatrixOp, failure, folded, lapack, side, summed_like, triangle
 from symgraph.ops.reductions import Sum
+from symgraph.ops.views import mT
 
 Cotangents = Mapping[int, Variable]
 
@@ -126,7 +128,7 @@ class Determinant(MatrixOp):
     def joint_grad(self, gs: Cotangents, *inputs: Variable) -> Sequence[Variable | None]:
         terms = [gs[0][..., None, None] * Cofactors()(*inputs)] if 0 in gs else []
         terms += [gs[2][..., None, None] * mT(Inverse()(*inputs))] if 2 in gs else []
-        return sum(terms[1:], terms[0]) if terms else None, None, None
+        return (added(terms) if terms else None), None, None
 
 
 class Cofactors(Inverse):

@@ -14,11 +14,10 @@ from symgraph.ops.views import filled_like, positions, sizes_of
 class ArgSort(HostOp):
     """Along the last axis. It is stable, and NaN comes last."""
 
+    may_be_weak = False
+
     def dtype(self, *inputs: Variable) -> str:
         return "int64"
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def evaluate(self, *values: Array) -> Any:
         return np.argsort(values[0], kind="stable")

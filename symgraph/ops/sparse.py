@@ -33,9 +33,7 @@ class SparseSolve(HostOp):
     """SparseSolve(b, data, rows, columns), by SuperLU."""
 
     transposed: bool = False
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
+    may_be_weak = False
 
     def evaluate(self, *values: Array) -> Any:
         b, data, rows, columns = values

@@ -121,6 +121,11 @@ def shuffle(x: Variable, order: Sequence[int | str]) -> Variable:
     return x if tuple(order) == tuple(range(x.ndim)) else DimShuffle(tuple(order))(x)
 
 
+def mT(x: Variable) -> Variable:
+    """Each matrix of a stack, transposed."""
+    return shuffle(x, [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+
 def insert_axes(x: Variable, axes: Sequence[int]) -> Variable:
     """`x` with unit axes at these positions of the result."""
     old = iter(range(x.ndim))
@@ -207,9 +212,7 @@ class Iota(Op):
     """Iota(n) is 0, 1, ... n - 1, and is never stored."""
 
     size_inputs = slice(None)
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
+    may_be_weak = False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return (sizes.natural(inputs[0].value),)

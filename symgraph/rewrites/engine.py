@@ -20,9 +20,7 @@ _MAX_REWRITES_OF_A_NODE = 32
 class Phase(Enum):
     SIMPLIFY = auto()
     STABILIZE = auto()  # `grad` applies these too, so that gradients are as stable as values
-    DIFFERENTIATE = (
-        auto()
-    )  # forms that only `grad` uses: their derivatives are equal, their values need not be
+    DIFFERENTIATE = auto()  # for `grad` alone: the derivatives are equal, the values need not be
     EXPAND = auto()
 
 
@@ -42,8 +40,9 @@ def rewrite(*ops: Op | type[Op], phase: Phase = Phase.SIMPLIFY) -> Callable[[Rul
 
 def apply_rules(node: Variable, phases: Sequence[Phase]) -> Variable | None:
     """The result of the first rule that matches `node`."""
-    for phase in phases if node.op else ():
-        assert node.op is not None
+    if node.op is None:
+        return None
+    for phase in phases:
         for rule in _RULES.get((phase, node.op.name), ()):
             with inheriting(node.origin):
                 if (result := rule(node)) is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
+from symgraph.graph.arguments import as_list
 from symgraph.graph.origin import inheriting
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import FLOATS, Constant, Variable, rejection
@@ -58,10 +59,7 @@ def to_sympy(variable: Any, symbols: Mapping[Variable, Any] | None = None) -> An
 
     Each input becomes the symbol with its name, unless `symbols` gives it, or a node above it, an expression.
     """
-    sympy, roots = (
-        import_module("sympy"),
-        list(variable) if isinstance(variable, list | tuple) else [variable],
-    )
+    sympy, roots = import_module("sympy"), as_list(variable)
     if strangers := [x for x in roots if not isinstance(x, Variable)]:
         raise TypeError(f"to_sympy takes symbolic variables, not {type(strangers[0]).__name__}")
     known = {x: sympy.sympify(value, strict=True) for x, value in (symbols or {}).items()}

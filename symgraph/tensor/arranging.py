@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from symgraph.graph.arguments import as_list
 from symgraph.graph.variable import Variable, constant, rejection
 from symgraph.ops import scalar
 from symgraph.ops.base import as_size, as_variable, convert, normal_axes, normal_axis
@@ -57,7 +58,7 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Variable:
     result = as_variable(x)
     if axis is None:
         return reshape(roll(flatten(result), shift, 0), sizes_of(result))
-    axes, shifts = (list(v) if isinstance(v, list | tuple) else [v] for v in (axis, shift))
+    axes, shifts = as_list(axis), as_list(shift)
     for one, distance in zip(axes, shifts * len(axes) if len(shifts) == 1 else shifts, strict=True):
         one = normal_axis(one, result)
         before, cut = (slice(None),) * one, -as_size(distance) % sizes_of(result)[one]

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from symgraph.graph.arguments import listed
 from symgraph.graph.variable import Variable, rejection
 from symgraph.ops.base import as_size, as_variable
 from symgraph.ops.host import Assert
 from symgraph.ops.scalar import Maximum, Switch
 from symgraph.ops.views import Iota, SpecifyShape, reshape, sizes_of
-from symgraph.tensor.control import Updates, listed, reduce, scan, step_results
+from symgraph.tensor.control import Updates, reduce, scan, step_results
 
 
 def scan_checkpoints(

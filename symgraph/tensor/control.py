@@ -6,6 +6,7 @@ from functools import reduce as fold
 from typing import Any
 
 from symgraph.compile.definition import replacements
+from symgraph.graph.arguments import listed
 from symgraph.graph.shared import SharedVariable, default_update_of
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import FLOATS, TensorType, Variable, constant, rejection
@@ -99,10 +100,6 @@ def scan(
         result.name = name
     returned = results if return_list or len(results) > 1 else results[0] if results else None
     return returned, dict(zip(updates, finals[len(finals) - len(updates) :], strict=True))
-
-
-def listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _exactly(sequence: Variable, steps: Variable) -> Variable:

@@ -6,8 +6,8 @@ from typing import Any
 from symgraph.graph.variable import FLOATS, Variable, rejection
 from symgraph.ops import decompositions, solvers
 from symgraph.ops.base import as_variable, convert, promoted
-from symgraph.ops.matrices import mT, on_diagonal
-from symgraph.ops.views import SpecifyShape, broadcast_like, sizes_of
+from symgraph.ops.matrices import on_diagonal
+from symgraph.ops.views import SpecifyShape, broadcast_like, mT, sizes_of
 from symgraph.tensor import arranging
 
 __all__ = [

@@ -12,6 +12,7 @@ from symgraph.compile.function import Function, function
 from symgraph.configuration import config
 from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
 from symgraph.graph.variable import FLOATS, Array, Variable, constant
+from symgraph.ops.base import added_by_key
 from symgraph.ops.control import Body
 from symgraph.ops.host import HostOp, JointOp
 from symgraph.ops.loops import placeholder
@@ -72,9 +73,7 @@ class FirstStepShapes(HostOp):
 
     body: Body = field(repr=False)
     folds = False
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
+    may_be_weak = False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         return (sum(y.ndim for y in self.body.outputs),)
@@ -90,6 +89,7 @@ class SteppedScan(JointOp):
 
     body: Body = field(repr=False)
     folds = False
+    may_be_weak = False
 
     def _parts(self, inputs: Sequence[Any]) -> tuple[Any, dict[Variable, Any], list[list[Any]]]:
         rest = iter(inputs)
@@ -101,9 +101,6 @@ class SteppedScan(JointOp):
 
     def dtype(self, *inputs: Variable) -> str:
         return (*self.body.outputs, *self.body.carries)[self.index].dtype
-
-    def weak(self, *inputs: Variable) -> bool:
-        return False
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         steps, given, shapes = self._parts(inputs)
@@ -141,10 +138,7 @@ class SteppedScan(JointOp):
             if index in gs:
                 terms.append((y, placeholder(y)))
                 sequences[terms[-1][1]] = gs[index]
-        seeds: dict[Variable, Variable] = {}
-        for value, term in terms:
-            seeds[value] = seeds[value] + term if value in seeds else term
-        found = backpropagate(seeds, [x for x in given if x.dtype in FLOATS])
+        found = backpropagate(added_by_key(terms), [x for x in given if x.dtype in FLOATS])
 
         lasts = {x: gs.get(index) for index, x in enumerate(body.carries, len(body.outputs))}
         items = [x for x in body.sequences if x in found]

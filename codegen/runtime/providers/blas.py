@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from codegen.llvm import gemm
+from codegen.llvm import cpython, gemm
 from codegen.runtime.jit import keep_forever
 from codegen.runtime.providers.base import Provider, Unusable, Version, try_product
 
@@ -72,17 +72,11 @@ class OpenBLAS(Blas):
         threads = _function(library, "openblas_set_num_threads_local", "it cannot limit its threads")
         self.table[gemm.SET_THREADS] = _address(threads)  # in spite of its name, for the whole process
         for word, name in ((gemm.SGEMM, "sgemm"), (gemm.DGEMM, "dgemm")):
-            self.table[word] = _capsule_pointer(wrappers.__pyx_capi__[name])
+            self.table[word] = cpython.capsule_pointer(wrappers.__pyx_capi__[name])
         return version
 
     def _details(self) -> str:
         return f"SciPy's {' '.join(self._banner.split())}"
-
-
-def _capsule_pointer(capsule: Any) -> int:
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, name_of(capsule)))
 
 
 _BRANCHES = {"off": 1, "auto": 2, "compatible": 3, "sse4_2": 8, "avx2": 10, "avx512": 12}  # from mkl_types.h

@@ -1,7 +1,5 @@
 """Convolutions as stages that the scheduler recognises as matrix products, read straight from the image."""
 
-import itertools
-
 from codegen.ir.expr import Expr, const
 from codegen.ir.sizes import Size, estimate, flatten, indices
 from codegen.ir.stages import Stage, elementwise, loops_of, through_views
@@ -20,9 +18,8 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     (batch, *counts, groups, outputs), (_, *widths, channels, _) = result, filters
     # With the channels last, one row of a window is contiguous: its last axis and the channels are one loop.
     merges = bool(widths) and groups == 1 and op.dilations[-1] == 1
-    merges &= (
-        op.gives != IMAGE or estimate(batch) >= 8
-    )  # merged windows overlap, which leaves only the batch as rows
+    # Merged windows overlap, which leaves the image's gradient only the batch as rows.
+    merges &= op.gives != IMAGE or estimate(batch) >= 8
     window = [*widths[:-1], widths[-1] * channels] if merges else [*widths, channels]
     n, *rest = indices([batch, *counts, groups, *window, outputs])
     p, g, (*k, c), o = rest[: len(counts)], rest[len(counts)], rest[len(counts) + 1 : -1], rest[-1]
@@ -61,7 +58,7 @@ def _contiguous(lowering: Lowering, stage: Stage) -> Stage:
 def _in_image(op: Windows | Fold, at: At) -> At:
     n, *rest, c = at
     p, k = rest[: len(op.widths)], rest[len(op.widths) :]
-    return (n, *itertools.starmap(lambda pi, s, ki: pi * s + ki, zip(p, op.strides, k, strict=True)), c)
+    return (n, *(pi * s + ki for pi, s, ki in zip(p, op.strides, k, strict=True)), c)
 
 
 @lowers(Windows)

@@ -15,16 +15,22 @@ from symgraph.tensor.indexing import inc_subtensor
 from symgraph.tensor.shaping import concatenate
 
 
+def _as_weights(target: Any, output: Variable) -> Variable:
+    """Integer targets take the output's dtype, so that they widen nothing."""
+    t = as_variable(target)
+    return t if t.dtype in FLOATS else cast(t, output.dtype)
+
+
 def binary_crossentropy(output: Any, target: Any) -> Variable:
     p = as_variable(output)
-    t = cast(target, p.dtype) if as_variable(target).dtype not in FLOATS else as_variable(target)
+    t = _as_weights(target, p)
     return -(t * Log(p) + (1 - t) * Log(1 - p))
 
 
 def sigmoid_binary_crossentropy(output: Any, target: Any) -> Variable:
     """The same, from logits."""
     x = as_variable(output)
-    t = cast(target, x.dtype) if as_variable(target).dtype not in FLOATS else as_variable(target)
+    t = _as_weights(target, x)
     return t * Softplus(-x) + (1 - t) * Softplus(x)
 
 
@@ -32,7 +38,7 @@ def categorical_crossentropy(coding_dist: Any, true_dist: Any) -> Variable:
     """Along the last axis. `true_dist` is distributions of the same shape, or integer labels."""
     p, t = as_variable(coding_dist), as_variable(true_dist)
     if t.ndim == p.ndim:
-        return -reductions.sum((t if t.dtype in FLOATS else cast(t, p.dtype)) * Log(p), axis=-1)
+        return -reductions.sum(_as_weights(t, p) * Log(p), axis=-1)
     if t.ndim != p.ndim - 1 or t.dtype in FLOATS:
         raise rejection(
             "{1} is neither distributions like {0} nor integer labels for it", p, t, kind=TypeError

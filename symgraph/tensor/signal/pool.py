@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from symgraph.graph.variable import FLOATS, Constant, Variable, rejection
+from symgraph.graph.variable import Constant, Variable, rejection
 from symgraph.ops import scalar
 from symgraph.ops.base import as_size, as_variable
 from symgraph.ops.convolution import Windows
+from symgraph.ops.promotion import lowest
 from symgraph.ops.views import positions, reshape, sizes_of
 from symgraph.tensor import arranging, reductions
 from symgraph.tensor.creation import ones
@@ -56,12 +55,8 @@ def _pooling(rank: int) -> Any:
 
         images = x if len(leading) == 2 else reshape(x, [math.prod(leading), 1, *lengths])
         if mode == "max":
-            lowest = (
-                -math.inf if x.dtype in FLOATS else 0 if x.dtype == "bool" else int(np.iinfo(x.dtype).min)
-            )
-            result = reduced(
-                images, reductions.max, lowest if padding != (0,) * rank or not ignore_border else 0
-            )
+            is_padded = any(padding) or not ignore_border
+            result = reduced(images, reductions.max, lowest(x.dtype) if is_padded else 0)
         else:
             result = reduced(images, reductions.sum, 0)
         if mode == "average_inc_pad" and ignore_border:
