@@ -8,6 +8,9 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from tests.fuzz.checking import search
@@ -27,23 +30,39 @@ def run_batch(seed, folder, shrinks):
     return passed
 
 
-def run_batches(wanted, folder, first_seed):
-    log = folder / "log.jsonl"
-    log.touch()
-    batches = [json.loads(line) for line in log.read_text().splitlines()]
-    in_a_row = sum(itertools.takewhile(bool, (batch["passed"] for batch in reversed(batches))))
-    seed = batches[-1]["seed"] + 1 if batches else first_seed
-    while in_a_row < wanted:
+def batches_from(first_seed, folder, jobs):
+    """Each seed in turn with its finished process, while later ones run."""
+
+    def in_subprocess(seed):
         command = [sys.executable, "-m", "tests.fuzz", "--folder", str(folder), "--batch", str(seed)]
         quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its idle workers spin
-        process = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=quiet)
-        passed = 0 if process.returncode else int(process.stdout.split()[-1])
-        with log.open("a") as file:
-            print(json.dumps({"seed": seed, "mode": batch_of(seed)[0], "passed": passed}), file=file)
-        if not passed:
-            sys.exit(f"Batch {seed} ended with {process.returncode}. See --replay {folder}/{seed}.pickle")
-        in_a_row, seed = in_a_row + passed, seed + 1
-        print(f"{in_a_row:,} in a row", flush=True)
+        return seed, subprocess.run(command, stdout=subprocess.PIPE, text=True, env=quiet)
+
+    pool, ahead = ThreadPoolExecutor(jobs), deque()
+    try:
+        for seed in itertools.count(first_seed):
+            ahead.append(pool.submit(in_subprocess, seed))
+            if len(ahead) >= 3 * jobs - 2:  # enough that no job waits behind a long batch
+                yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_batches(wanted, folder, first_seed, jobs):
+    log = folder / "log.jsonl"
+    log.touch()
+    done = [json.loads(line) for line in log.read_text().splitlines()]
+    in_a_row = sum(itertools.takewhile(bool, (batch["passed"] for batch in reversed(done))))
+    with closing(batches_from(done[-1]["seed"] + 1 if done else first_seed, folder, jobs)) as batches:
+        while in_a_row < wanted:
+            seed, process = next(batches)
+            passed = 0 if process.returncode else int(process.stdout.split()[-1])
+            with log.open("a") as file:
+                print(json.dumps({"seed": seed, "mode": batch_of(seed)[0], "passed": passed}), file=file)
+            if not passed:
+                sys.exit(f"Batch {seed} ended with {process.returncode}. See --replay {folder}/{seed}.pickle")
+            in_a_row += passed
+            print(f"{in_a_row:,} in a row", flush=True)
 
 
 def main():
@@ -51,6 +70,7 @@ def main():
     parser.add_argument("programs", type=int, nargs="?", default=50_000, help="how many in a row")
     parser.add_argument("--folder", type=Path, default=Path("fuzz-run"), help="for the log and failed cases")
     parser.add_argument("--first-seed", type=int, default=0, help="for a new folder")
+    parser.add_argument("--jobs", type=int, default=1, help="how many batches run at once")
     parser.add_argument("--batch", type=int, metavar="SEED", help="run this batch alone")
     parser.add_argument("--shrink", action="store_true", help="with --batch, make a failure small")
     parser.add_argument("--replay", type=Path, metavar="CASE", help="print one saved case and run it")
@@ -61,7 +81,7 @@ def main():
         return
     options.folder.mkdir(exist_ok=True)
     if options.batch is None:
-        run_batches(options.programs, options.folder, options.first_seed)
+        run_batches(options.programs, options.folder, options.first_seed, options.jobs)
     else:
         print(run_batch(options.batch, options.folder, options.shrink))
 
