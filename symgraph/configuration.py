@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any
 
 MODES = ("llvm", "numba", "numpy", "cuda")
@@ -36,7 +37,9 @@ class Config:
         choices |= dict.fromkeys(["flush_denormals", "nan_guard", "check_memory"], (True, False))
         if name in choices and value not in choices[name]:
             raise ValueError(f"config.{name} must be one of {choices[name]}, not {value!r}")
-        if name == "num_threads" and value is not None and value not in range(1, MAX_THREADS + 1):
+        if name == "num_threads" and not (
+            value is None or (isinstance(value, Integral) and 1 <= int(value) <= MAX_THREADS)
+        ):
             raise ValueError(f"config.num_threads must be from 1 to {MAX_THREADS}, or None, not {value!r}")
         if name in ("parallel_work", "cache_bytes") and not (isinstance(value, int) and 0 <= value < 1 << 62):
             raise ValueError(f"config.{name} must be an int from 0 to 2**62, not {value!r}")

@@ -8,6 +8,7 @@ from typing import Any
 from symgraph.graph.arguments import as_pairs, check_policy
 from symgraph.graph.origin import inheriting
 from symgraph.graph.shared import SharedVariable, default_update_of
+from symgraph.graph.sizes import verbatim
 from symgraph.graph.traversal import leaves, substitute, toposort
 from symgraph.graph.variable import FLOATS, Constant, Variable, rejection
 from symgraph.ops.base import as_variable, convert
@@ -64,7 +65,7 @@ def conformed(value: Variable, target: Variable, role: str) -> Variable:
             raise rejection(problem, target, value, kind=TypeError)
         if value.ndim != target.ndim:
             problem = f"in {role}, {target} has {target.ndim} axes, but its value {value} has {value.ndim}"
-            raise rejection(problem.replace("{", "{{").replace("}", "}}"), kind=TypeError)
+            raise rejection(verbatim(problem), kind=TypeError)
         return with_static_shape(value, target.type.shape)
 
 

@@ -110,9 +110,10 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         result = () if kwargs else self._entry(*args)
-        return self._call_slowly(args, kwargs) if type(result) is tuple else result
+        return self._call_slowly(args, kwargs, result) if type(result) is tuple else result
 
-    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any], failure: tuple[Any, ...]) -> Any:
+        """A call that failed a check is not run again: it may have printed, or exchanged with other ranks."""
         program = self._program
         try:
             if self._packing:
@@ -121,6 +122,8 @@ class Function:
         except (TypeError, ValueError) as error:
             raise type(error)(f"{error}\n  called at {current_origin().with_source()}") from None
         try:
+            if failure and not isinstance(program, NumpyProgram):
+                raise program.error(failure, arguments)
             result = program.run(arguments)
         except FoundNaN:
             arguments = [np.asarray(x) for x in arguments]  # some may be on a GPU

@@ -70,20 +70,25 @@ class NativeProgram:
         """Code that a caller may try on raw arguments. It returns a tuple if it has no result."""
         if self.measure is not None:
             return None
-        entries = [variant.executable.entry for variant in self.variants]
-        return entries[0] if len(entries) == 1 else partial(_first_that_fits, entries)
+        entries = _entries(self.variants)
+        return entries[0][0] if len(entries) == 1 else partial(_first_that_fits, entries)
+
+    def error(self, failure: tuple[Any, ...], arguments: Sequence[Array]) -> Exception:
+        """The exception for a failed check. Only among several does an entry say which variant it was."""
+        check, value, *which = failure
+        variant: Variant = which[0] if which else self.variants[0]
+        return variant.error(check, value, self._arrays(arguments))
 
     def run(self, arguments: Sequence[Array]) -> Any:
         if self.measure is not None:
             arguments = [*arguments, *self.measure.run(arguments)]
         for attempt in range(3):
             known = self.variants
-            for variant in known:
-                result = variant.executable.entry(*arguments)
-                if type(result) is not tuple:
-                    return result
-                if result:
-                    raise variant.error(result[0], result[1], self._arrays(arguments))
+            result = _first_that_fits(_entries(known), *arguments)
+            if type(result) is not tuple:
+                return result
+            if result:
+                raise self.error(result, arguments)
             with COMPILE_LOCK:
                 # Another thread may have compiled what we need while we waited.
                 if (
@@ -172,9 +177,15 @@ def _with_measured_sizes(
     return main.with_results(substitute(definition.results, stand_ins)), first
 
 
-def _first_that_fits(entries: list[Callable[..., Any]], *arguments: Any) -> Any:
-    for entry in entries:
+def _entries(variants: list[Variant]) -> list[tuple[Callable[..., Any], Variant]]:
+    return [(variant.executable.entry, variant) for variant in variants]
+
+
+def _first_that_fits(entries: list[tuple[Callable[..., Any], Variant]], *arguments: Any) -> Any:
+    for entry, variant in entries:
         result = entry(*arguments)
-        if type(result) is not tuple or result:
+        if type(result) is not tuple:
             return result
+        if result:
+            return *result, variant
     return ()

@@ -4,6 +4,7 @@ An op has one shape rule, which runs on three kinds of size: ints and `UNKNOWN` 
 ints in the NumPy evaluator, and symbolic expressions when a call is specialised.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -42,6 +43,16 @@ class RuleError(Exception):
     def __init__(self, message: str, kind: type[Exception] = ValueError) -> None:
         super().__init__(message)
         self.message, self.kind = message, kind
+
+    def filled(self, inputs: Sequence[str]) -> str:
+        """Unlike `str.format`, it leaves alone the other braces, which users' names and values may hold."""
+        fields = {f"{{{position}}}": text for position, text in enumerate(inputs)} | {"{{": "{"}
+        return re.sub(r"\{\{|\{\d+\}", lambda found: fields.get(found[0], found[0]), self.message)
+
+
+def verbatim(text: str) -> str:
+    """`text` as a RuleError's message, in which nothing stands for an input."""
+    return text.replace("{", "{{")
 
 
 class Sizes:

@@ -290,7 +290,7 @@ def user_error(
     for variable, operand in zip(inputs, operands, strict=True):
         shape = ", ".join(map(sizes.show, operand.shape)) + "," * (len(operand.shape) == 1)
         described.append(f"{variable!r} ({variable.dtype if error.kind is TypeError else shape})")
-    return error.kind(f"{error.message.format(*described)}\n  built at {origin.with_source()}")
+    return error.kind(f"{error.filled(described)}\n  built at {origin.with_source()}")
 
 
 def rejection(message: str, *inputs: Variable, kind: type[Exception] = ValueError) -> Exception:

@@ -184,11 +184,11 @@ class ArrayCall(UserCall, JointOp):
         cotangents = [gs.get(n) or filled_like(0, out) for n, out in enumerate(outs)]
         g, out = (cotangents[0], outs[0]) if self.user.options["outputs"] is None else (cotangents, outs)
         parts = self.user.cotangents(g, arguments, out, **self.parameters)
-        checked = [part and self._like(x, part) for x, part in zip(arguments, parts, strict=True)]
+        checked = [self._like(x, part) for x, part in zip(arguments, parts, strict=True)]
         return checked + [None] * sum(self.ranks)
 
-    def _like(self, x: Variable, part: Variable) -> Variable | None:
-        if x.dtype not in FLOATS:
+    def _like(self, x: Variable, part: Variable | None) -> Variable | None:
+        if part is None or x.dtype not in FLOATS:
             return None
         if part.ndim != x.ndim:
             raise rejection(f"the grad of {self.user} gave {{1}} for {{0}}", x, part)

@@ -63,7 +63,7 @@ class ScalarCall(UserCall, HostOp):
     def grad(self, g: Variable, node: Variable, position: int) -> Variable | None:
         # The rule is linear in g. Multiplying afterwards lets a zero from a branch not taken beat NaN.
         slope = self.user.cotangents(constant(1, dtype=node.dtype), node.inputs, node)[position]
-        return slope and SumTo()(ZeroMul(g, slope), *sizes_of(node.inputs[position]))
+        return None if slope is None else SumTo()(ZeroMul(g, slope), *sizes_of(node.inputs[position]))
 
 
 Op.constructors["ScalarFunction"] = ScalarFunction

@@ -5,7 +5,7 @@ from dataclasses import field, replace
 from importlib import import_module
 from typing import Any
 
-from symgraph.graph.sizes import RuleError
+from symgraph.graph.sizes import RuleError, verbatim
 from symgraph.graph.variable import Array, Op, Variable
 from symgraph.ops.base import as_variable
 from symgraph.ops.views import Identity
@@ -91,7 +91,7 @@ class Assert(Identity):
         return self.apply([as_variable(x) for x in inputs])
 
     def failure(self, _: int = 0) -> RuleError:
-        return RuleError(self.msg.replace("{", "{{").replace("}", "}}"), _ERRORS[self.raises])
+        return RuleError(verbatim(self.msg), _ERRORS[self.raises])
 
     def evaluate(self, *values: Array) -> Any:
         if not all(condition.all() for condition in values[1:]):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes
+from symgraph.graph.sizes import Dims, Operand, RuleError, Sizes, verbatim
 from symgraph.graph.variable import Array, Variable
 from symgraph.ops.host import HostOp
 from symgraph.ops.reductions import Sum
@@ -22,7 +22,7 @@ class SameSizes(Identity):
     size_inputs = slice(1, None)
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
-        sizes.same(inputs[1].value, inputs[2].value, self.problem.replace("{", "{{").replace("}", "}}"))
+        sizes.same(inputs[1].value, inputs[2].value, verbatim(self.problem))
         return inputs[0].shape
 
     def __str__(self) -> str:

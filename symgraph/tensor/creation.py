@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from symgraph.graph.variable import FLOATS, Variable, dtype_name, rejection
+from symgraph.graph.variable import FLOATS, Constant, Variable, dtype_name, rejection
 from symgraph.ops.base import as_size, as_variable, convert, promoted
+from symgraph.ops.host import Assert
 from symgraph.ops.scalar import Ceil, Maximum, Switch
 from symgraph.ops.views import Broadcast, Iota, positions, shuffle, sizes_of
 from symgraph.tensor.elementwise import add, cast, eq
@@ -14,6 +15,9 @@ __all__ = [
     "alloc", "arange", "bartlett", "eye", "fill", "full", "full_like", "identity_like", "mgrid", "ogrid",
     "ones", "ones_like", "tri", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_STEP_IS_NOT_ZERO = Assert("the step of arange cannot be zero", "ValueError")
+_HAS_A_LENGTH = Assert("the length of this arange is NaN", "ValueError")
 
 
 def alloc(value: Any, *shape: Any) -> Variable:
@@ -53,18 +57,20 @@ def fill(a: Any, b: Any) -> Variable:
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Variable:
     from_zero = stop is None and type(step) is int and step == 1
-    if isinstance(step, int | float) and step == 0:
-        raise rejection("the step of arange cannot be zero")
     start, stop, step = promoted(*((0, start, step) if stop is None else (start, stop, step)))
     for bound in (start, stop, step):
         if bound.ndim != 0:
             raise rejection("the arguments of arange must be scalars, and {0} is not", bound)
+    if isinstance(step, Constant) and step.data == 0:
+        raise rejection(_STEP_IS_NOT_ZERO.msg)
     if start.dtype in FLOATS:
         wide = [convert(x, "float64") for x in (start, stop, step)]
-        count = cast(Ceil((wide[1] - wide[0]) / wide[2]), "int64")
+        steps = (wide[1] - wide[0]) / _STEP_IS_NOT_ZERO(wide[2], wide[2])
+        count = cast(Ceil(_HAS_A_LENGTH(steps, eq(steps, steps))), "int64")
         return cast(wide[0] + Iota()(Maximum(count, 0)) * wide[2], dtype or start.dtype)
     start, stop, step = map(as_size, (start, stop, step))
     counted = Iota()(Maximum(stop if from_zero else -((start - stop) // step), 0))
+    step = step if isinstance(step, Constant) else _STEP_IS_NOT_ZERO(step, step)
     return cast(counted if from_zero else start + counted * step, dtype or "int64")
 
 

@@ -1,5 +1,7 @@
 """An error speaks of the user's line, variables and shapes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,34 @@ def test_a_requirement_outlives_the_node_that_a_rewrite_deletes(mode):
         f(np.ones(6), np.ones(2))
     with pytest.raises(ValueError, match=r"cannot reshape x \(4,\) to \(2, 3\)"):
         f(np.ones(4), np.ones(4))
+
+
+@pytest.mark.parametrize("lengths", [[2], [2, 3]], ids=["one variant", "two variants"])
+def test_a_call_that_fails_a_check_runs_once(lengths, mode):
+    seen = []
+    x, k = T.dvector("x"), T.lvector("k")
+    watched = sg.array_op(lambda a: seen.append(a) or a)(x)
+    f = sg.function([x, k], watched[T.cast(watched[k], "int64")])
+    for n in lengths:
+        f(np.zeros(n), np.array([0]))
+    for n in [*lengths, 2 * len(lengths)]:
+        seen.clear()
+        with pytest.raises(IndexError, match=rf"index 9 is out of bounds for axis 0 of .* \({n},\)"):
+            f(np.full(n, 9.0), np.array([0]))
+        assert len(seen) == 1
+
+
+def test_braces_in_users_text_stay_text(mode):
+    def shortened(a):
+        return a[:1]
+
+    shortened.__name__, x = "{a}}", T.dvector("{1}{")
+    with pytest.raises(ValueError, match=re.escape("{a}} returned shape (1,)")):
+        sg.array_op(shortened)(x).eval({x: [1, 2]})
+    with pytest.raises(IndexError, match=re.escape("axis 0 of {1}{ (1,)")):
+        x[3].eval({x: [1]})
+    with pytest.raises(AssertionError, match=re.escape("{0} {{0}} }{")):
+        sg.Assert("{0} {{0}} }{")(x, x > 1).eval({x: [1]})
 
 
 x, m, i = T.dvector("x"), T.dmatrix("m"), T.ivector("i")
@@ -71,10 +101,16 @@ w = sg.shared(np.zeros(2, "float32"), "w")
         (lambda: x.max().eval({x: []}), ValueError, "axis 0 is empty"),
         (lambda: x[3].eval({x: [1]}), IndexError, r"index 3 is out of bounds for axis 0 of x \(1,\)"),
         (lambda: x[::0].eval({x: [1]}), ValueError, "cannot be zero"),
+        (lambda: T.arange(0, 5, T.constant(0)), ValueError, "step of arange cannot be zero"),
+        (lambda: T.arange(0, 5, i[0]).eval({i: [0]}), ValueError, "step of arange cannot be zero"),
+        (lambda: T.arange(0, 5, x.size).eval({x: []}), ValueError, "step of arange cannot be zero"),
+        (lambda: T.arange(0, 5, x[0]).eval({x: [0]}), ValueError, "step of arange cannot be zero"),
+        (lambda: T.arange(x[0]).eval({x: [np.nan]}), ValueError, "length of this arange is NaN"),
         (lambda: T.zeros(x.shape[0] - 2).eval({x: [1]}), ValueError, "cannot be negative"),
         (lambda: (2**i).eval({i: [-1]}), ValueError, "negative integer powers"),
         (lambda: w.set_value(np.ones((2, 2), "float32")), TypeError, "w has 1 axes"),
         (lambda: setattr(sg.config, "floatX", "float16"), ValueError, "must be one of"),
+        (lambda: setattr(sg.config, "num_threads", 2.0), ValueError, "must be from 1 to 256"),
     ],
 )
 def test_message(action, kind, message, mode):

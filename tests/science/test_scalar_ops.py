@@ -161,3 +161,11 @@ def model():
 def test_pickles_open(stored):
     x, y = pickle.loads(stored())
     assert y.eval({x: [[1, 3], [-1, 0]]}).tolist() == pytest.approx([8, 10**0.5 + 3])
+
+
+def test_a_gradient_may_be_a_comparison(mode):
+    x = T.dvector("x")
+    ramp = sg.scalar_op(lambda a: max(a, 0.0), grad=lambda g, a, out: a > 0)
+    whole = sg.array_op(lambda a: np.maximum(a, 0), grad=lambda g, a, out: a > 0)
+    for op in (ramp, whole):
+        assert T.grad(op(x).sum(), x).eval({x: [2, -1]}).tolist() == [1, 0]
