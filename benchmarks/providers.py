@@ -29,9 +29,8 @@ def gigaflops(call, operations):
 
 def main(narrower=None):
     if narrower:
-        cpu, features, os.environ["OPENBLAS_CORETYPE"], os.environ["MKL_ENABLE_INSTRUCTIONS"] = NARROWER[
-            narrower
-        ]
+        cpu, features, openblas, mkl = NARROWER[narrower]
+        os.environ |= {"OPENBLAS_CORETYPE": openblas, "MKL_ENABLE_INSTRUCTIONS": mkl}
     import numpy as np
 
     import symgraph as sg

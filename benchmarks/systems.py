@@ -196,13 +196,14 @@ def _torch_idioms():
         weights = [W.T, U.T, b, torch.zeros_like(b)]
         return torch.gru(x, start[None], weights, True, 1, 0.0, True, False, False)[0]
 
+    def attention(q, k, v, width):
+        return functional.scaled_dot_product_attention(q[None], k[None], v[None])[0]
+
     ops = _torch_operations(
         gru=gru,
         cross_entropy=partial(functional.cross_entropy, reduction="sum"),
         layer_norm=lambda x, gain, bias, width: functional.layer_norm(x, [width], gain, bias),
-        attention=lambda q, k, v, width: functional.scaled_dot_product_attention(q[None], k[None], v[None])[
-            0
-        ],
+        attention=attention,
         rows=lambda table, positions: functional.embedding(positions, table, sparse=True),
     )
 

@@ -29,9 +29,8 @@ def affinities(data, perplexity=30, tolerance=1e-5):
     """P: each point's Gaussian over the others, just wide enough for the perplexity, then symmetrised."""
     X = T.Shared(data.astype("float64"))
     distances = T.switch(off_diagonal(X), squared_distances(X), np.inf)
-    D = T.Shared(
-        (distances - distances.min(axis=1, keepdims=True)).eval()
-    )  # shifted, so that exp cannot vanish
+    nearest = distances.min(axis=1, keepdims=True)
+    D = T.Shared((distances - nearest).eval())  # shifted, so that exp cannot vanish
     precision, low, high = (T.Shared(np.full((len(data), 1), start)) for start in (1.0, 0.0, np.inf))
 
     weights = T.exp(-precision * D)

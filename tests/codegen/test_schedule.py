@@ -312,9 +312,8 @@ def test_a_conv_net_keeps_its_channels_last_between_layers(rng):
     arrays = [rng.standard_normal(shape, "float32") / 9 for shape in [(8, 32, 14, 14), (32, 32, 3, 3), (32,)]]
     f = compiled(slopes, *arrays)
     assert_same(f(*arrays), compiled(slopes, *arrays, mode="numpy")(*arrays), slack=10)
-    assert not re.search(
-        r"tanh_\d+\w*\[[^\]]*\b144\*", f.explain("loops")
-    )  # the stride of a channel in C order
+    channel_stride_in_c_order = r"tanh_\d+\w*\[[^\]]*\b144\*"
+    assert not re.search(channel_stride_in_c_order, f.explain("loops"))
 
 
 def test_a_symbolic_row_sum_puts_its_lanes_along_the_row(rng):
