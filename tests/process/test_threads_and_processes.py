@@ -174,7 +174,9 @@ QUOTAS = {
 def test_a_cpu_quota_limits_the_threads(case, tmp_path, monkeypatch):
     groups, limits, expected = QUOTAS[case]
     files = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
-    for name, text in (files | {"proc/self/cgroup": groups}).items() if groups else ():
+    if groups:
+        files["proc/self/cgroup"] = groups
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     quota = cores.cpu_quota(tmp_path)

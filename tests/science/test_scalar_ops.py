@@ -121,9 +121,11 @@ def test_a_table_is_read_within_its_bounds():
         run(sg.scalar_op(lambda n: table[n], dtype=float), np.array([1, 1 << 40]))
 
 
-def test_cached_code_calls_the_function_it_is_given():
-    results = [run(sg.scalar_op(function), np.ones(3))[0] for function in (lambda x: x + 1, lambda x: x + 2)]
+def test_cached_code_calls_the_function_it_is_given(tmp_path):
+    with sg.config.change_flags(cache_dir=tmp_path, cache_bytes=1 << 24):
+        results = [run(sg.scalar_op(f), np.ones(3))[0] for f in (lambda x: x + 1, lambda x: x + 2)]
     assert results == [2, 3]
+    assert any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
