@@ -23,7 +23,7 @@ import sys, tomllib
 project = tomllib.load(open(sys.argv[1], "rb"))["project"]
 extras = project["optional-dependencies"]
 for line in project["dependencies"] + extras["tsne"] + extras["nn"] + extras["dev"]:
-    unused = ("ruff", "mypy", "import-linter") + ("mkl", "mpi", "numba-cuda") * (sys.argv[2] == "aarch64")
+    unused = ("ruff", "mypy", "import-linter") + ("mkl", "mpi", "numba-cuda", "cuda") * (sys.argv[2] == "aarch64")
     if not line.startswith(unused):
         print(line.replace(">=", "==", 1) if sys.argv[2] == "oldest" else line)
 PYTHON
