@@ -4,6 +4,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numba
+import numpy as np
 import pytest
 
 import symgraph as sg
@@ -74,6 +75,8 @@ def mode(request, monkeypatch):
 @pytest.fixture(scope="session")
 def outside_simulator():
     """Calls a function of `assembling` in a process that has the real numba-cuda."""
+    if np.lib.NumpyVersion(np.__version__) >= "2.5.0":
+        pytest.skip("the cuda extra needs numpy<2.5")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), assembling.leave_simulator) as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
