@@ -1,10 +1,12 @@
 """The machine that code is generated for."""
 
 from dataclasses import field, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
+from symgraph_codegen.dtypes import DType
 from symgraph_codegen.heuristics import Heuristics
+from symgraph_codegen.processors import Processor, processor_for
 from symgraph_codegen.records import record
 
 # Ends the triple of code to be loaded into a Windows process: Windows's calling convention in an ELF object.
@@ -43,9 +45,16 @@ class Target:
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"
 
-    @property
+    @cached_property
     def vector_bytes(self) -> int:
         return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+    @cached_property
+    def processor(self) -> Processor:
+        return processor_for(self.cpu, self.is_x86, self.vector_bytes)
 
     @property
     def registers(self) -> int:

@@ -8,7 +8,6 @@ from functools import wraps
 from textwrap import indent
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import value_of
 from symgraph_codegen.ir.printer import format_stages
 from symgraph_codegen.ir.sizes import Symbol
@@ -61,14 +60,13 @@ class PerBody(Generic[A]):
         return "\n".join([str(self.main), *steps])
 
 
-def each_body(function: Callable[[A, Heuristics], B]) -> Callable[[PerBody[A], Context], PerBody[B]]:
+def each_body(function: Callable[[A, Target], B]) -> Callable[[PerBody[A], Context], PerBody[B]]:
     """Make a pass from a function of one body."""
 
     @wraps(function)
     def run(values: PerBody[A], context: Context) -> PerBody[B]:
-        heuristics = context.target.heuristics
-        steps = {loop: function(value, heuristics) for loop, value in values.steps.items()}
-        return PerBody(function(values.main, heuristics), steps)
+        steps = {loop: function(value, context.target) for loop, value in values.steps.items()}
+        return PerBody(function(values.main, context.target), steps)
 
     return run
 

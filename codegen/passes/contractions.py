@@ -16,12 +16,12 @@ from symgraph_codegen.target import Target
 
 
 @each_body
-def match_contractions(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
+def match_contractions(flow: Dataflow, target: Target) -> Dataflow:
     """Find the matmuls that are large and wide enough for the microkernel. The rest stay reductions."""
     found = {}
     for stage, definition in flow.definitions.items():
-        contraction = _match(definition, heuristics) if definition.combine == "add" else None
-        if contraction and _suits_microkernel(contraction, definition, flow, heuristics):
+        contraction = _match(definition, target.heuristics) if definition.combine == "add" else None
+        if contraction and _suits_microkernel(contraction, definition, flow, target.heuristics):
             found[stage] = contraction
     return replace(flow, contractions=found)
 

@@ -1,4 +1,8 @@
-"""Estimates of cost and size. They steer the schedule and never change what a program computes."""
+"""Estimates of cost and size. They steer the schedule and never change what a program computes.
+
+`cost` counts simple operations. The functions that take a `Target` give cycles of one core, from its
+`Processor`. A kernel takes the longer of its arithmetic and its traffic, since the two overlap.
+"""
 
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
@@ -10,6 +14,7 @@ from symgraph_codegen.ir.expr import Expr, postorder
 from symgraph_codegen.ir.scalar_ops import SCALAR_OPS
 from symgraph_codegen.ir.sizes import Index, Size, estimate
 from symgraph_codegen.ir.subroutines import Subroutine
+from symgraph_codegen.target import Target
 
 _PRICES = {name: op.cost for name, op in SCALAR_OPS.items()} | {"const": 0, "call": 100}
 _CALL_COSTS: WeakKeyDictionary[Subroutine, int] = WeakKeyDictionary()
@@ -53,3 +58,26 @@ def elements(shape: Iterable[Size]) -> int:
     for extent in shape:
         result *= estimate(extent)
     return result
+
+
+def lane_use(length: Size, dtype: DType, target: Target) -> float:
+    """The share of the lanes that work, when a loop of this length is vectorised."""
+    count, lanes = max(estimate(length), 1), target.lanes(dtype)
+    return count / (-(-count // lanes) * lanes)
+
+
+def arithmetic_cycles(operations: float, dtype: DType, target: Target) -> float:
+    """The time of that many simple operations on elements, in full vectors."""
+    return operations / (target.lanes(dtype) * target.processor.operations)
+
+
+def multiply_add_cycles(count: float, dtype: DType, target: Target) -> float:
+    """The time of that many multiply-adds on elements, at the processor's peak."""
+    return count / (target.lanes(dtype) * target.processor.multiply_adds)
+
+
+def traffic_cycles(moved: float, footprint: float, target: Target) -> float:
+    """The time to move that many bytes to or from the nearest cache that holds `footprint` bytes."""
+    processor = target.processor
+    rates = (cache.bandwidth for cache in processor.caches if footprint <= cache.size)
+    return moved / next(rates, processor.memory_bandwidth)

@@ -20,6 +20,7 @@ from symgraph_codegen.passes.base import Body, each_body
 from symgraph_codegen.passes.cost import price
 from symgraph_codegen.passes.tasks import Task, TaskList, Write
 from symgraph_codegen.records import record
+from symgraph_codegen.target import Target
 
 Nest: TypeAlias = tuple[Task, ...]  # tasks with the same loops, which run as one loop nest
 
@@ -73,8 +74,9 @@ class GroupList:
 
 
 @each_body
-def fuse(given: TaskList, heuristics: Heuristics) -> GroupList:
+def fuse(given: TaskList, target: Target) -> GroupList:
     """Greedy list scheduling: fill a group with every ready task that fits, then open the next."""
+    heuristics = target.heuristics
     graph = _Dependencies(given, heuristics)
     backlog = sorted(graph.priority(task) for task, count in graph.waiting_for.items() if count == 0)
     groups: list[Group] = []
@@ -298,9 +300,9 @@ def _is_pointwise(writer: Task, load: Expr) -> bool:
 
 
 @each_body
-def cache_costly_values(given: GroupList, heuristics: Heuristics) -> GroupList:
+def cache_costly_values(given: GroupList, target: Target) -> GroupList:
     """CSE across a group: if two nests compute one costly value, the first stores it for the second."""
-    groups = (x if x.rows is None else _with_cached_values(x, heuristics) for x in given.groups)
+    groups = (x if x.rows is None else _with_cached_values(x, target.heuristics) for x in given.groups)
     return replace(given, groups=tuple(groups))
 
 

@@ -19,6 +19,7 @@ from symgraph_codegen.passes.cost import cost, elements, long_loops
 from symgraph_codegen.passes.dataflow import Dataflow
 from symgraph_codegen.passes.placement import find_expanding, in_memory_order
 from symgraph_codegen.passes.simplify import eliminate_dead_stages, reduced_loops, simplify
+from symgraph_codegen.target import Target
 
 _DEEPEST_SEARCH = 4  # elementwise stages between the first reduction and the second
 
@@ -39,7 +40,7 @@ def merge_reductions(flows: PerBody[Dataflow], context: Context) -> PerBody[Data
 
 
 @each_body
-def _merge_pairs(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
+def _merge_pairs(flow: Dataflow, target: Target) -> Dataflow:
     folds: dict[Stage, Stage] = {}  # for each first reduction, the fold that now gives it
     changed: dict[Stage, Stage] = {}
     for stage, second in flow.definitions.items():
@@ -47,10 +48,10 @@ def _merge_pairs(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
             continue
         matcher = _Matcher(flow, second)
         pair = matcher.position_of_extreme() or matcher.sum_of_exps() or matcher.sum_of_squares()
-        if not pair or pair.first in changed or not _is_worthwhile(pair, flow, heuristics):
+        if not pair or pair.first in changed or not _is_worthwhile(pair, flow, target.heuristics):
             continue
         first, combiner = flow.definitions[pair.first], COMBINERS[pair.combine]
-        loops = in_memory_order(first, {}, heuristics)
+        loops = in_memory_order(first, {}, target.heuristics)
         if [loop for loop in loops if loop not in first.at] != reduced_loops(first):
             continue  # a fold takes its elements in order, which here is across memory
         count = len(combiner.finish(combiner.start(pair.element), pair.dtype))

@@ -16,11 +16,13 @@ from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.cost import cost, elements, long_loops
 from symgraph_codegen.passes.dataflow import Dataflow, Placement, Strategy
 from symgraph_codegen.passes.simplify import divides, reduced_loops, with_inlined
+from symgraph_codegen.target import Target
 
 
 @each_body
-def find_expanding(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
+def find_expanding(flow: Dataflow, target: Target) -> Dataflow:
     """Mark the stages that are far larger than the stored arrays they come from, as n * n is than n * d."""
+    heuristics = target.heuristics
     footprint: dict[Stage, int] = {}  # for each expanding stage, the size of the largest such array
     depth: Counter[Stage] = Counter()  # how many reductions rematerialising it would repeat
     factor = heuristics.expansion_factor
@@ -63,8 +65,9 @@ class _Uses:
 
 
 @each_body
-def place(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
+def place(flow: Dataflow, target: Target) -> Dataflow:
     """Give each stage a placement, and substitute the inlined ones into their readers."""
+    heuristics = target.heuristics
     uses_of = _uses(flow, heuristics)
     definitions: dict[Stage, Stage] = {}
     placements: dict[Stage, Placement] = {}

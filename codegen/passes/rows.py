@@ -16,10 +16,11 @@ from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.cost import elements, long_loops
 from symgraph_codegen.passes.dataflow import Contraction, Shapes, stack_shapes
 from symgraph_codegen.passes.tasks import Task, TaskList
+from symgraph_codegen.target import Target
 
 
 @each_body
-def choose_rows(given: TaskList, heuristics: Heuristics) -> TaskList:
+def choose_rows(given: TaskList, target: Target) -> TaskList:
     streamable = {task.stage for task in given.tasks if task.is_streamable}
     packed = {task.stage for task in given.tasks if task.is_packed}
     stacks = stack_shapes({task.stage: task.contraction for task in given.tasks if task.contraction})
@@ -33,11 +34,11 @@ def choose_rows(given: TaskList, heuristics: Heuristics) -> TaskList:
                 redirect = partial(_from_stream, task.stage, streams, tasks[n].row)
                 tasks[n] = tasks[n].rewritten(Rewriter(on_load=redirect))
         steering = [load for load in sources if load.source not in packed]
-        for version in streams.values() or [_with_own_row(task, steering, stacks, heuristics)]:
+        for version in streams.values() or [_with_own_row(task, steering, stacks, target.heuristics)]:
             for source in dict.fromkeys(load.source for load in sources):
                 readers[source].append(len(tasks))
             tasks.append(version)
-    batch = _recurrent_batch(tasks, heuristics) if given.body.is_step else None
+    batch = _recurrent_batch(tasks, target.heuristics) if given.body.is_step else None
     if batch is not None:
         tasks = [
             replace(x, row=x.contraction.rows) if x.contraction and len(x.loops) == 3 else x for x in tasks

@@ -12,10 +12,11 @@ from symgraph_codegen.ir.stages import Stage, elementwise, identity, inline, is_
 from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.cost import long_loops
 from symgraph_codegen.passes.dataflow import Dataflow
+from symgraph_codegen.target import Target
 
 
 @each_body
-def simplify(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
+def simplify(flow: Dataflow, target: Target) -> Dataflow:
     definitions: dict[Stage, Stage] = {}
     binders = flow.body.program.binders
 
@@ -33,7 +34,7 @@ def simplify(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
             definition = replace(definition, after=tuple(dict.fromkeys([*definition.after, *waits])))
         if definition.body is not None:
             views = [x for load in definition.loads if (x := definitions[load.source]).after and is_view(x)]
-            definition = _unrolled(with_inlined(definition, inline_views, views), heuristics)
+            definition = _unrolled(with_inlined(definition, inline_views, views), target.heuristics)
             if _is_broadcast(definition):
                 core, definition = _split_broadcast(definition, stage.when)
                 definitions[core] = core
@@ -42,7 +43,7 @@ def simplify(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
 
 
 @each_body
-def eliminate_dead_stages(flow: Dataflow, heuristics: Heuristics) -> Dataflow:
+def eliminate_dead_stages(flow: Dataflow, target: Target) -> Dataflow:
     live = set(flow.required)
     for stage, definition in reversed(list(flow.definitions.items())):
         if stage in live:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import Expr, Rewriter
 from symgraph_codegen.ir.loops import Buffer, read
 from symgraph_codegen.ir.sizes import Size, flatten, volume
@@ -12,10 +11,11 @@ from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.fusion import Group, GroupList, Nest, StorageClass
 from symgraph_codegen.passes.tasks import Task
 from symgraph_codegen.records import record
+from symgraph_codegen.target import Target
 
 
 @each_body
-def assign_storage(given: GroupList, heuristics: Heuristics) -> GroupList:
+def assign_storage(given: GroupList, target: Target) -> GroupList:
     """Escape analysis: give each task the nearest storage that all of its readers can reach."""
     program = given.body.program
     escapes = {*program.outputs, *program.checks, *program.updates}

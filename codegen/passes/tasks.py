@@ -28,6 +28,7 @@ from symgraph_codegen.passes.cost import cost, elements, fold_cost, is_short, lo
 from symgraph_codegen.passes.dataflow import Contraction, Dataflow, Shapes, Strategy, stack_shapes
 from symgraph_codegen.passes.simplify import combined, unrollings
 from symgraph_codegen.records import record
+from symgraph_codegen.target import Target
 
 
 class Write(NamedTuple):
@@ -134,11 +135,12 @@ class TaskList:
 
 
 @each_body
-def unroll(flow: Dataflow, heuristics: Heuristics) -> TaskList:
+def unroll(flow: Dataflow, target: Target) -> TaskList:
     """Make the tasks, unrolling short loops that lie among long ones.
 
     Where every reader unrolls a temporary's short axes, so does its own task, and those axes come first.
     """
+    heuristics = target.heuristics
     tasks: list[Task] = []
     backwards = list(flow.definitions.items())[::-1]
     regions = {x.region: x for x, _ in backwards if x.region}  # the first result of each
@@ -254,8 +256,9 @@ def _with_sign_inside(term: Expr, definition: Stage) -> Expr:
 
 
 @each_body
-def repack_operands(given: TaskList, heuristics: Heuristics) -> TaskList:
+def repack_operands(given: TaskList, target: Target) -> TaskList:
     """In a nest over (i, j), read `y[j, k]` from a copy laid out as `[k, j]`, so that vectors can load it."""
+    heuristics = target.heuristics
     makers = {task.stage: task for task in given.tasks if not task.is_commit}
     copies: dict[tuple[Stage, int], Stage] = {}
     tasks: list[Task] = []

@@ -7,16 +7,16 @@ update that scatters into the cell's own old value runs in place, so changing a 
 from collections import Counter
 from dataclasses import replace
 
-from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import Expr, Rewriter
 from symgraph_codegen.ir.sizes import indices, lookups_in
 from symgraph_codegen.ir.stages import Stage, elementwise, in_order
 from symgraph_codegen.passes.base import Body, each_body
 from symgraph_codegen.passes.dataflow import Dataflow
+from symgraph_codegen.target import Target
 
 
 @each_body
-def plan_updates(body: Body, heuristics: Heuristics) -> Dataflow:
+def plan_updates(body: Body, target: Target) -> Dataflow:
     program, scatters = body.program, _scatters_in_place(body)
     in_place = {scatter.base for scatter in scatters}
     copies = {cell: value for cell, value in program.updates.items() if cell not in in_place}
