@@ -20,8 +20,7 @@ lint: .venv/dev.installed
 	$(BIN)/lint-imports
 
 bench: .venv-pymc/jax.installed .venv/tsne.installed .venv-peers/installed
-	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(ARGS)
-	$(BIN)/python -m benchmarks.science --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python --pytensor .venv-pymc/bin/python --details $(ARGS)
 	$(BIN)/python -m benchmarks.solvers --peers .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.nets --peers .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.transforms
@@ -63,7 +62,6 @@ $(BIN)/python:
 	.venv-gpu-peers/bin/python -m pip install --quiet "jax[cuda12]" torch
 	touch $@
 
-# The peers have their own environment, since PyTensor caps numba's version.
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet --requirement $<

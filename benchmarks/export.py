@@ -10,9 +10,8 @@ import numpy as np
 
 import symgraph as sg
 import symgraph.tensor as T
-from benchmarks import systems
+from benchmarks import programs, systems
 from benchmarks.measure import duration, typical
-from benchmarks.workloads import WORKLOADS
 
 TARGET = 1.1
 NAMES = [
@@ -78,8 +77,8 @@ def library_routines():
 def main(names):
     print("| step | exported | JIT | ratio | target | object |\n|---|---|---|---|---|---|")
     with sg.config.change_flags(num_threads=1), tempfile.TemporaryDirectory() as folder:
-        for name in filter(WORKLOADS.__contains__, names or NAMES):
-            step = systems.symgraph()(WORKLOADS[name]())
+        for name in filter(programs.PROGRAMS.__contains__, names or NAMES):
+            step = systems.symgraph()(programs.make(name))
             row(name, step.func, step.args, folder)
         for name, f, arguments in library_routines():
             if name in names or not names:

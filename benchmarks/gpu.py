@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import programs
 from benchmarks.measure import duration, typical
 from benchmarks.systems import SYSTEMS
 
@@ -42,7 +42,7 @@ def on_gpu(system, workload):
 
 
 def measure(system, name, size):
-    step = on_gpu(system, workloads.mlp_wide() if name == "mlp_wide" else workloads.WORKLOADS[name](size))
+    step = on_gpu(system, programs.make(name) if name == "mlp_wide" else programs.make(name, size))
     return {"losses": [step() for _ in range(3)], "step": typical(step)[0]}
 
 

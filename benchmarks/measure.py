@@ -1,4 +1,4 @@
-"""Time one system on one workload in this process, and print the figures as JSON (null if it cannot run)."""
+"""Time one system in this process. It reads a request from each line, and answers with a line of JSON."""
 
 import json
 import resource
@@ -6,14 +6,21 @@ import statistics
 import sys
 import time
 import timeit
-from unittest import mock
 
 import numpy as np
 
+from benchmarks import limits, programs
 from benchmarks.systems import SYSTEMS, Unsupported
-from benchmarks.workloads import WORKLOADS
 
+# The peers allocate on every call, and are up to 2.5 times faster when malloc keeps its pages.
+KEEP_PAGES = {
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}"
+        for setting in ("mmap_threshold=2147483648", "trim_threshold=4294967296", "mmap_max=0")
+    )
+}
 _SAMPLES, _SAMPLE_SECONDS = 9, 0.08
+_COMPARED = 500  # elements of each gradient
 
 
 def duration(seconds):
@@ -35,55 +42,72 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def measure(system, name, extent="step"):
-    """`extent` is "first call", "step", or for symgraph "variations"."""
-    build, workload = SYSTEMS[system](), WORKLOADS[name]()
+def _sample(array):
+    flat = array.ravel()
+    return flat[np.linspace(0, len(flat) - 1, min(len(flat), _COMPARED), dtype=int)].tolist()
+
+
+def measure(build, workload):
+    """The totals are a training step's first three losses, or a loss and the norm of its gradient."""
     start = time.perf_counter()
     try:
-        step = build(workload)
-        losses = [float(step())]
+        call = build(workload)
+        first = call()
     except Unsupported:
-        return None
-    figures = {"first_call": time.perf_counter() - start, "losses": [*losses, float(step()), float(step())]}
-    if extent != "first call":
-        figures |= {"step": typical(step)[0], "memory": peak_bytes()}
-    return figures | (variations(build, workload, step, figures["losses"]) if extent == "variations" else {})
+        return None, None
+    figures = {"first_call": time.perf_counter() - start}
+    if workload.trains:
+        return call, figures | {"totals": [float(first), float(call()), float(call())], "samples": []}
+    loss, *gradients = (np.asarray(x, float) for x in first)
+    norm = sum((x**2).sum() for x in gradients) ** 0.5
+    return call, figures | {"totals": [loss.item(), norm], "samples": [*map(_sample, gradients)]}
 
 
-def variations(build, workload, step, losses):
-    """Each as a multiple of the ordinary step's time."""
+def variations(build, workload, call, losses):
+    """Our time on one thread, and with symbolic sizes, as multiples of the usual time."""
     import symgraph as sg
+
+    others = [build(workload, symbolic=True)] if workload.trains and workload.batch else []
+    for other in others:
+        np.testing.assert_allclose([other() for _ in losses], losses, rtol=1e-3)
+    usual, *symbolic = typical(call, *others)
+    with sg.config.change_flags(num_threads=1):
+        (alone,) = typical(call)
+    return {"one_thread": alone / usual, "symbolic": symbolic[0] / usual if symbolic else None}
+
+
+def answer(system, build, name, peak=None, details=False):
+    workload = programs.make(name)
+    if system == "symgraph":
+        import symgraph as sg
+
+        sg.config.flush_denormals = workload.trains  # as XLA always does, and PyTorch does here
+    call, figures = measure(build, workload)
+    if not call:
+        return None
+    figures |= {"seconds": typical(call)[0], "memory": peak_bytes()}
+    if details:
+        figures |= variations(build, workload, call, figures["totals"])
+    if peak:
+        figures |= {"limit": limits.limit(workload, peak), "dtype": workload.dtype}
+    return figures
+
+
+def hold_to_avx2():
     from symgraph_codegen import target
 
-    def checked(other):
-        np.testing.assert_allclose([other() for _ in losses], losses, rtol=1e-3)
-        return other
-
-    def on_one_thread():
-        with sg.config.change_flags(num_threads=1):
-            return typical(step)[0]
-
-    others = {"symbolic": checked(build(workload, symbolic=True))} if workload.batch else {}
-    if target.host().has("avx512bw"):
-        narrow = target.Target(target.host().triple, "haswell", "+avx2,+fma")
-        with mock.patch.object(target, "host", lambda: narrow):
-            others["avx2"] = checked(build(workload))
-    usual, *times = typical(step, *others.values())
-    ratios = {name: seconds / usual for name, seconds in zip(others, times, strict=True)}
-    return ratios | {"one_thread": on_one_thread() / usual, "limit": limit(workload) / usual}
+    narrow = target.Target(target.host().triple, "haswell", "+avx2,+fma,+f16c")
+    target.host = lambda: narrow
 
 
-def limit(workload):
-    """The time of its operations at the rate of a large product, or of its bytes at the rate of a sum."""
-    import symgraph as sg
-
-    square = sg.shared(np.ones((768, 768), workload.dtype))
-    stream = sg.shared(np.ones(max(workload.least_bytes // 4, 1 << 18), "float32"))
-    product, total = typical(sg.function([], square @ square), sg.function([], stream.sum()))
-    return max(
-        workload.operations * product / 768**3, workload.least_bytes * total / stream.get_value().nbytes
-    )
+def serve(system, *flags):
+    answers, sys.stdout = sys.stdout, sys.stderr  # a library may print
+    if system == "symgraph" and "--avx2" in flags:
+        hold_to_avx2()
+    build = SYSTEMS[system]()
+    for line in sys.stdin:
+        print(json.dumps(answer(system, build, **json.loads(line))), file=answers, flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(*sys.argv[1:])))
+    serve(*sys.argv[1:])

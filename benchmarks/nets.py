@@ -6,7 +6,6 @@ pass the limit, the target is 80% of the limit.
 """
 
 import argparse
-import ctypes
 import json
 import os
 import statistics
@@ -14,18 +13,14 @@ import subprocess
 import sys
 import time
 import timeit
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from benchmarks.architectures import TASKS
-from benchmarks.measure import duration
+from benchmarks.limits import peak_rate, reading_time
+from benchmarks.measure import KEEP_PAGES, duration
 from benchmarks.net_systems import SYSTEMS
 
-# Peers allocate on every step, and are faster when malloc keeps its pages.
-_MALLOC = (
-    "glibc.malloc.mmap_threshold=2147483648:glibc.malloc.trim_threshold=4294967296:glibc.malloc.mmap_max=0"
-)
 _SECONDS = 1.5  # of timing, for each system and task
 
 
@@ -46,41 +41,8 @@ def measure(system, name):
     return {"results": results, "seconds": median_time(call), "bytes": getattr(call, "weight_bytes", None)}
 
 
-def peak_rate():
-    """Multiply-adds a second on all threads, in a loop that does nothing else."""
-    import symgraph as sg
-    from symgraph_codegen import target
-    from symgraph_codegen.backends.llvm import jit
-    from symgraph_codegen.backends.llvm.builder import POINTER, VOID, Module
-    from symgraph_codegen.backends.llvm.threads import POOL
-    from symgraph_codegen.dtypes import FLOAT32
-
-    sg.function([], sg.shared(np.ones(1)) + 1)()  # the pool now knows its threads
-    module, chains, steps = Module(target.host()), 12, 1 << 23
-    b, lanes = module.function("spin", VOID, data=POINTER), target.host().vector_bytes // 4
-    places = [b.element(b.parameters[0], n * lanes, FLOAT32) for n in range(chains + 1)]
-    factor, *sums = (b.load(place, FLOAT32, lanes) for place in places)
-    with b.loop(0, steps, carried=sums) as step:
-        step.carried = [b.intrinsic("fmuladd", total, factor, factor) for total in step.carried]
-    for place, total in zip(places, step.carried, strict=False):
-        b.store(place, total)
-    b.ret()
-    library = jit.load([jit.Translation(str(module), target.host()).result()], {}, ["spin"])
-    spin, data = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["spin"]), np.zeros((POOL.threads, 256), "f")
-    with ThreadPoolExecutor(len(data)) as pool:
-        seconds = min(timeit.repeat(lambda: list(pool.map(spin, (x.ctypes.data for x in data))), number=1))
-    return len(data) * steps * chains * lanes / seconds
-
-
-def reading_time(size):
-    import symgraph as sg
-
-    total = sg.function([], sg.shared(np.ones(size // 4, "float32")).sum())
-    return min(timeit.repeat(total, number=1, repeat=20))
-
-
 def run(python, system, name):
-    environment = os.environ | ({} if system == "symgraph" else {"GLIBC_TUNABLES": _MALLOC})
+    environment = os.environ | ({} if system == "symgraph" else KEEP_PAGES)
     command = [python, "-W", "ignore", "-m", "benchmarks.nets", "--measure", system, name]
     return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import symgraph as sg
 import symgraph.tensor as T
-from benchmarks import systems, workloads
+from benchmarks import programs, systems
 from benchmarks.measure import duration, typical
 
 
@@ -58,7 +58,7 @@ def deep_net():
 
 
 def busy_core():
-    step = systems.symgraph()(workloads.mlp_wide())
+    step = systems.symgraph()(programs.make("mlp_wide"))
     (quiet,) = typical(step)
     with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
         try:
@@ -70,9 +70,9 @@ def busy_core():
 
 if __name__ == "__main__":
     # First, since a child's peak starts from its parent's.
-    step = "systems.symgraph()(workloads.kernel(100_000))()"
+    step = "systems.symgraph()(programs.make('kernel', 100_000))()"
     peak = int(
-        python(f"from benchmarks import measure, systems, workloads; {step}; print(measure.peak_bytes())")
+        python(f"from benchmarks import measure, programs, systems; {step}; print(measure.peak_bytes())")
     )
     print(f"`kernel` at n = 100,000 peaks at {peak / 1e6:.0f} MB.\n")
     print("| what | its time | beside | its time | ratio |\n|---|---|---|---|---|")

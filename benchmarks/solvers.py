@@ -20,8 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.integrate import solve_ivp
 
-from benchmarks.measure import duration
-from benchmarks.science import _KEEP_PAGES
+from benchmarks.measure import KEEP_PAGES, duration
 
 ERROR = 1e-6
 TOLERANCES = 10 ** -np.arange(3, 13.1, 0.5)  # rtol; atol is a thousandth of it
@@ -214,7 +213,7 @@ def measure(system, name, expected):
 
 def in_fresh_process(python, system, name, expected):
     with tempfile.TemporaryDirectory() as cache:
-        settings = {"SYMGRAPH_CACHE_DIR": cache} if system == "symgraph" else {"GLIBC_TUNABLES": _KEEP_PAGES}
+        settings = {"SYMGRAPH_CACHE_DIR": cache} if system == "symgraph" else KEEP_PAGES
         command = [python, "-m", "benchmarks.solvers", name, "--system", system]
         output = subprocess.check_output(
             command, input=json.dumps(expected), env=os.environ | settings, text=True

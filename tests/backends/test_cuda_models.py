@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import symgraph as sg
-from benchmarks import systems, workloads
+from benchmarks import programs, systems
 from symgraph import nn
 from symgraph.manifold import TSNE, affinities, euclidean
 from symgraph.manifold.methods import choose_method
@@ -19,14 +19,14 @@ def losses(workload, mode):
 
 
 def test_the_tsne_step(small_is_large):
-    workload = workloads.tsne(18)
+    workload = programs.make("tsne", 18)
     assert_same(losses(workload, "cuda"), losses(workload, "numpy"), slack=20)
 
 
 @pytest.mark.skipif(IS_SIMULATED, reason="too large for the simulator")
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", programs.SUITES["steps"])
 def test_each_benchmark_at_full_size(watcher, name):
-    workload = workloads.WORKLOADS[name]()
+    workload = programs.make(name)
     np.testing.assert_allclose(losses(workload, "cuda"), losses(workload, "llvm"), rtol=1e-3)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import symgraph.tensor as T
-from benchmarks import systems, workloads
+from benchmarks import programs, systems
 from symgraph.ops.elemwise import ROWS
 from symgraph.ops.special import ONLY_IN_SCIPY
 from tests.backends import test_tables
@@ -49,7 +49,7 @@ def test_every_tensor_function(assembled, name, rng):
 
 @pytest.mark.parametrize("name", every(["tsne", "mlp_wide", "lenet", "gru"], ["kernel", "attention"]))
 def test_a_training_step_at_full_size(assembled, name):
-    step = systems.symgraph()(workloads.WORKLOADS[name]())
+    step = systems.symgraph()(programs.make(name))
     step()
     for ptx in assembled(step.func):
         assert ".local" not in ptx  # every value of a thread is in a register

@@ -58,7 +58,7 @@ def tsne(n=2500):
         return (P * ops.log((P + 1e-12) / (k / k.sum() + 1e-12))).sum()
 
     others = 1 - np.eye(n, dtype="float32")
-    affinity = rng.random((n, n), "float32") ** 8 * others
+    affinity = rng.random((n, n)).astype("float32") ** 8 * others
     P = (affinity + affinity.T) / (2 * affinity.sum())
     operations = n * n * (20 + 3 * DIVIDE + LOG)
     return Workload(
@@ -100,7 +100,9 @@ def gru(length=64, batch=32, letters=64, width=128):
     data = {"x": labels(letters, length, batch), "y": labels(letters, length * batch)}
     parameters = {name: gaussian(0.1, *shape) for name, shape in shapes.items()}
     operations = length * batch * width * (9 * letters + 9 * width + 3 * TANH + 20)
-    return Workload(loss, operations, parameters, data | {"start": np.zeros((batch, width), "float32")})
+    return Workload(
+        loss, operations, parameters, data | {"start": np.zeros((batch, width), "float32")}, loops=True
+    )
 
 
 def lenet(batch=64):
@@ -159,12 +161,12 @@ def attention(batch=8, length=512, width=64):
 
 def small_rnn(length=1000, batch=4, width=16):
     def loss(ops, W, U, x, y, start):
-        return ((ops.scan(lambda item, h: ops.tanh(item @ W + h @ U), x, start) - y) ** 2).mean()
+        return ((ops.scan(lambda item, h: [ops.tanh(item @ W + h @ U)], x, start) - y) ** 2).mean()
 
     data = {"x": gaussian(1, length, batch, 3), "y": gaussian(1, length, batch, width)}
     data["start"] = np.zeros((batch, width), "float32")
     parameters = {"W": gaussian(0.5, 3, width), "U": gaussian(0.15, width, width)}
-    return Workload(loss, length * batch * width * (3 * width + 12 + TANH), parameters, data)
+    return Workload(loss, length * batch * width * (3 * width + 12 + TANH), parameters, data, loops=True)
 
 
 def log_density_float64(n=50_000, d=25, groups=300):
@@ -180,8 +182,8 @@ def log_density_float64(n=50_000, d=25, groups=300):
         "effects": gaussian(1, groups, dtype="float64"),
     }
     parameters["log_spread"] = np.array(-1.0)
-    data = {"x": gaussian(1, n, d, dtype="float64"), "group": rng.integers(groups, size=n, dtype="int32")}
-    data["y"] = rng.integers(2, size=n).astype("float64")
+    data = {"x": gaussian(1, n, d, dtype="float64"), "group": rng.randint(groups, size=n, dtype="int32")}
+    data["y"] = rng.randint(2, size=n).astype("float64")
     return Workload(loss, n * (2 * d + 2 * (EXP + LOG + DIVIDE)), parameters, fixed=data, rate=1e-6)
 
 
@@ -192,18 +194,9 @@ def embedding(words=100_000, width=100, batch=1024, samples=6):
         scores = (ops.rows(centres, word)[:, None] * ops.rows(contexts, others)).sum(axis=2)
         return ops.softplus(signs * scores).sum()
 
-    data = {"word": rng.integers(words, size=batch, dtype="int32")}
-    data["others"] = rng.integers(words, size=(batch, samples), dtype="int32")
+    data = {"word": rng.randint(words, size=batch, dtype="int32")}
+    data["others"] = rng.randint(words, size=(batch, samples), dtype="int32")
     data["signs"] = np.array([-1] + [1] * (samples - 1), "float32")
     parameters = {name: gaussian(0.1, words, width) for name in ("centres", "contexts")}
     visited = batch * (1 + samples) * width
     return Workload(loss, 4 * visited, parameters, data, rate=0.05, momentum=0, touched_bytes=8 * visited)
-
-
-WORKLOADS = {
-    f.__name__: f
-    for f in (
-        *(xor, mlp_small, mlp_wide, tsne, kernel, layer_norm, gru, lenet),
-        *(odd_mlp_float64, mmd_float64, mixture, attention, small_rnn, log_density_float64, embedding),
-    )
-}
