@@ -157,8 +157,12 @@ class ValueEmitter:
         word, start = self.frame.buffers[buffer]
         level = max(self.hoist_limit, self.nest_level)
         base = self._hoisted(("word", word), level, lambda: self.b.pointer_at(self.frame_pointer, word))
-        position = self.size(offset + start // buffer.dtype.itemsize)
-        return self.b.element(base, position, _in_memory(buffer.dtype))
+        # Addresses that differ by a constant share one register, and the instruction holds the constant.
+        position, dtype = offset + start // buffer.dtype.itemsize, _in_memory(buffer.dtype)
+        shift = terms_of(position).get((), 0)
+        if position != shift:
+            base = self.b.element(base, self.size(position - shift), dtype)
+        return self.b.element(base, shift, dtype)
 
     def _addresses(self, buffer: Buffer, offset: Size, step: Size | None) -> Value:
         if step in (0, 1):
