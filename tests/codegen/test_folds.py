@@ -115,6 +115,17 @@ def test_top_k_of_a_rising_row_and_of_equal_values():
     assert_array_equal(run(lambda x: T.argtopk(x, 40), a), np.argsort(a, kind="stable")[:, :-41:-1])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_top_k_of_rows_that_end_before_and_after_the_first_contest(dtype, rng):
+    x, k = T.matrix(dtype=dtype), T.lscalar()
+    f = sg.function([sg.In(x, symbolic_axes=[1]), k], T.argtopk(x, -k))
+    for count, length in [(2, 35), (3, 1500), (9, 73), (9, 2003), (41, 333), (41, 9001)]:
+        a = with_ties(rng, (6, length), dtype)
+        a[0].sort()
+        a[0] = a[0, ::-1]
+        assert_array_equal(f(a, count), np.argsort(a, kind="stable")[:, :count])
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])
 def test_running_sums_and_products_have_numpys_bits(dtype, rng):
     a = (1 + rng.standard_normal((37, 300)) / (0.1 if dtype == "int8" else 20)).astype(dtype)

@@ -18,6 +18,7 @@ from symgraph_codegen.ir.loops import Sort
 Keys: TypeAlias = tuple[Value, ...]  # a vector of keys, as one vector for each word
 
 _SELECTED_SHARE = 8  # a row this many times longer than what is kept is filtered before it is sorted
+_CONTENDERS = 64  # for each place at the front of such a row, before the filter starts
 
 
 def sorter_name(sort: Sort) -> str:
@@ -114,32 +115,48 @@ class _Sorter:
     def define_select(self) -> None:
         """Keys that beat the worst one kept so far collect at the front, which is sorted when it fills."""
         b, row, (length, keep) = self._function("", keep=INT64)
-        filled, worst = b.alloca(1), b.alloca(1)
-        room = b.max(b.mul(keep, 2), self.tile // 2)
+        filled, worst, lanes = b.alloca(1), b.alloca(1), self.lanes
+        room = b.op("and", b.add(b.max(b.mul(keep, 2), self.tile // 2), lanes - 1), -lanes)
+        whole = b.op("and", length, -lanes)
+
+        def addresses(at: Value) -> list[Value]:
+            return [b.element(x, at, self.dtype) for x in row]
 
         def sort_front(count: Value) -> None:
             b.call(f"{self.name}.row", VOID, *row, count)
             b.store(filled, keep)
             b.store(worst, b.item(row[0], b.sub(keep, 1), self.dtype))
 
+        def collect(start: Value, stop: Value, limit: Value) -> Value:
+            with b.loop(start, stop, carried=[b.load(filled)]) as each:
+                (count,), key = each.carried, [b.item(x, each.counter, self.dtype) for x in row]
+                self._store(b, addresses(count), tuple(key))
+                each.carried = [b.add(count, b.convert("zext", b.compare(key[0], "sle", limit), INT64))]
+            b.store(filled, each.carried[0])
+            return each.carried[0]
+
         b.return_if(b.compare(keep, "slt", 1))
         with b.when(b.compare(b.max(b.mul(keep, _SELECTED_SHARE), self.tile), "sge", length), returns=True):
             b.call(f"{self.name}.row", VOID, *row, length)
             b.ret()
+        # Give each place at the front the least of many keys. Few of the others then beat the worst one kept.
+        stop = b.min(whole, b.mul(room, _CONTENDERS))
+        with (
+            b.loop(room, stop, room) as block,
+            b.loop(0, b.min(room, b.sub(stop, block.counter)), lanes) as at,
+        ):
+            ends = addresses(at.counter), addresses(b.add(block.counter, at.counter))
+            for end, keys in zip(ends, _ordered(b, *(self._load(b, x) for x in ends)), strict=True):
+                self._store(b, end, keys)
         sort_front(room)
-        with b.loop(room, length, self.lanes) as vector:
+        with b.loop(room, whole, lanes) as vector:
             limit, first = b.load(worst, self.dtype), vector.counter
-            (keys,) = self._load_first(b, row[:1], first, length, self.lanes)
+            (keys,) = self._load(b, addresses(first)[:1])
             with b.when(b.any(b.compare(keys, "sle", limit))):
-                with b.loop(first, b.min(b.add(first, self.lanes), length), carried=[b.load(filled)]) as lane:
-                    (count,), key = lane.carried, [b.item(x, lane.counter, self.dtype) for x in row]
-                    for pointer, word in zip(row, key, strict=True):
-                        b.store(b.element(pointer, count, self.dtype), word)
-                    lane.carried = [b.add(count, b.convert("zext", b.compare(key[0], "sle", limit), INT64))]
-                b.store(filled, lane.carried[0])
-                with b.when(b.compare(lane.carried[0], "sgt", b.sub(room, self.lanes))):
-                    sort_front(lane.carried[0])
-        sort_front(b.load(filled))
+                count = collect(first, b.add(first, lanes), limit)
+                with b.when(b.compare(count, "sgt", b.sub(room, lanes))):
+                    sort_front(count)
+        sort_front(collect(whole, length, b.load(worst, self.dtype)))
         b.ret()
 
     def define_row(self) -> None:
