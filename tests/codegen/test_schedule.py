@@ -200,6 +200,19 @@ def test_a_gather_and_its_gradient_share_one_bounds_check(rng):
         f(arrays[0], [4, 50, 4])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint32"])
+def test_unsigned_indices_are_checked_first_so_that_no_load_is_masked(rng, dtype):
+    table, rows = rng.standard_normal((200, 2), "float32"), rng.integers(200, size=(70, 19)).astype(dtype)
+    W, picks = T.fmatrix(shape=(None, 2)), T.matrix(dtype=dtype)
+    f = sg.function([sg.In(x, symbolic_axes=[0]) for x in (W, picks)], (W[picks] ** 2).sum(axis=2))
+    assert_same(f(table, rows), (table[rows] ** 2).sum(axis=2))
+    assert not any(x.args for x in expressions(loop_tree(f)) if x.op == "read")
+    assert f(table[:0], rows[:0]).shape == (0, 19)
+    rows[69, 18] = largest = np.iinfo(dtype).max
+    with pytest.raises(IndexError, match=str(largest)):
+        f(table, rows)
+
+
 def test_an_elementwise_update_needs_no_scratch():
     W, velocity = sg.shared(np.ones((500, 500))), sg.shared(np.ones((500, 500)))
     f = sg.function([], updates={W: W + velocity, velocity: 0.5 * velocity - W})

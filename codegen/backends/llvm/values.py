@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from symgraph_codegen.backends.llvm.builder import POINTER, Builder, Value, constant, sequence, type_of
 from symgraph_codegen.backends.llvm.frame import Frame
 from symgraph_codegen.backends.llvm.scalar import INSTRUCTIONS, across_lanes, cast
 from symgraph_codegen.backends.llvm.subroutines import call_outlined, call_subroutine
-from symgraph_codegen.dtypes import BOOL, INT8, INT32, INT64, UINT8, DType
+from symgraph_codegen.dtypes import BOOL, FLOAT64, INT8, INT32, INT64, UINT8, DType
 from symgraph_codegen.ir.expr import COMPARISONS, Expr, postorder
-from symgraph_codegen.ir.loops import Buffer, Register
+from symgraph_codegen.ir.loops import THREADS, Buffer, Register
 from symgraph_codegen.ir.sizes import (
     Atom,
     Call,
@@ -23,6 +24,7 @@ from symgraph_codegen.ir.sizes import (
     atoms,
     estimate,
     from_terms,
+    replace,
     stride,
     terms_of,
 )
@@ -48,12 +50,15 @@ class ValueEmitter:
         self.lanes = 1
         self.mask: Value | None = None
         self.splits_lanes = False
+        self.unchanged: dict[str, Value] = {}  # the address of each whole vector loaded since the last store
 
     @contextmanager
     def level(self) -> Iterator[None]:
         self.levels[-1].lines = self.b.cut()
         self.levels.append(_Level())
+        self.unchanged.clear()
         yield
+        self.unchanged.clear()
         for key in self.levels.pop().keys:
             self.known.pop(key, None)
 
@@ -213,23 +218,34 @@ class ValueEmitter:
             value = self._load_each_lane(self._looked_up_pointers(buffer, offset), dtype)
         else:
             pointer = self._addresses(buffer, offset, step)
-            if (
-                step == 1
-                and not when
-                and estimate(buffer.size) * dtype.itemsize >= self.b.target.heuristics.prefetched_bytes
-            ):
+            if step == 1 and not when and self._misses_cache(buffer):
                 self._prefetch(pointer, dtype.itemsize * self.lanes)
             if mask and step == 1:  # even with no lane to load, an unmapped address costs hundreds of cycles
                 pointer = b.select(b.any(mask), pointer, self.frame_pointer)
             value = b.load(pointer, dtype, self.lanes, mask or self.mask)
+            if step == 1 and not (mask or self.mask):
+                self.unchanged[value.ref] = pointer
         return cast(b, value, BOOL) if buffer.dtype == BOOL else value
 
     def _looked_up_pointers(self, buffer: Buffer, offset: Size) -> list[Value]:
         """Each lane's address. LLVM then loads each index as a scalar, and keeps it out of the vectors."""
-        b, offsets, start = self.b, self.each_lane(offset), self.pointer(buffer, 0)
-        return [
-            b.element(start, b.lane(offsets, lane), _in_memory(buffer.dtype)) for lane in range(self.lanes)
-        ]
+        start, dtype = self.pointer(buffer, 0), _in_memory(buffer.dtype)
+        return [self.b.element(start, self._in_lane(lane, offset), dtype) for lane in range(self.lanes)]
+
+    def _in_lane(self, lane: int, size: Size) -> Value:
+        """An offset in one lane. An index leaves its vector before it is widened or scaled."""
+        if not (isinstance(size, Poly) and size.lookups and self.vector in size.free):
+            return self.b.lane(self.each_lane(size), lane)
+        if not isinstance(size, Lookup):
+            return self._combine(size, self._operands(size, partial(self._in_lane, lane)))
+        narrow = size.expr.args[0] if size.expr.op == "cast" else size.expr
+        b, vector, key = self.b, self.expr(narrow), (narrow, "lane", lane)
+        if key not in self.known:
+            address = self.unchanged.get(vector.ref)  # loading a lane again is faster than extracting it
+            dtype = narrow.dtype
+            value = b.load(b.element(address, lane, dtype), dtype) if address else b.lane(vector, lane)
+            self._remember(key, cast(b, value, INT64), -1)
+        return self.known[key]
 
     def _load_each_lane(self, pointers: Sequence[Value], dtype: DType) -> Value:
         value = Value("poison", dtype, self.lanes)
@@ -243,14 +259,27 @@ class ValueEmitter:
         self, buffer: Buffer, first: Size, half: int, mask: Value | None, when: Value | None
     ) -> Value:
         """A gather's cost is per lane, so one 64-bit gather loads both columns of a table of pairs."""
-        b, key = self.b, (buffer, first, when)
+        b, key, order = self.b, (buffer, first, when), list(range(self.lanes))
+        is_by_lane = not (mask or b.target.has_fast_gathers)
+        if is_by_lane:  # AVX2 shuffles fastest within each 16 bytes, which this order of the loads allows
+            order.sort(key=lambda lane: (lane // 8, lane // 2 % 2))
         if key not in self.known:
-            pairs = b.load(self._addresses(buffer, first, None), INT64, self.lanes, mask)
+            if is_by_lane:
+                pointers = self._looked_up_pointers(buffer, first)
+                pairs = self._load_each_lane([pointers[lane] for lane in order], FLOAT64)
+            else:
+                pairs = b.load(self._addresses(buffer, first, None), INT64, self.lanes, mask)
             halves = b.emit(
                 f"bitcast {pairs} to {type_of(buffer.dtype, 2 * self.lanes)}", buffer.dtype, 2 * self.lanes
             )
             self._remember(key, halves, -1)
-        return b.shuffle(self.known[key], self.known[key], range(half, 2 * self.lanes, 2))
+        picks = [2 * order.index(lane) + half for lane in range(self.lanes)]
+        return b.shuffle(self.known[key], self.known[key], picks)
+
+    def _misses_cache(self, buffer: Buffer) -> bool:
+        """Of scratch with a part for each thread, only one part counts."""
+        size = replace(buffer.size, lambda atom: 1 if atom is THREADS else atom)
+        return estimate(size) * _in_memory(buffer.dtype).itemsize >= self.b.target.heuristics.prefetched_bytes
 
     def _prefetch(self, pointer: Value, length: int) -> None:
         """A long loop body fills the reorder buffer, so the processor does not load far enough ahead."""
@@ -259,6 +288,7 @@ class ValueEmitter:
             self.b.prefetch(ahead, level=1)
 
     def write(self, buffer: Buffer, offset: Size, value: Value) -> None:
+        self.unchanged.clear()
         step = self._step(offset)
         value = cast(self.b, value, UINT8) if buffer.dtype == BOOL else value
         if step == 0:
@@ -272,7 +302,9 @@ class ValueEmitter:
     def combine_each_lane(self, buffer: Buffer, offset: Size, value: Value, combine: str) -> None:
         """A scatter. The lanes take turns, since several may name one element."""
         b, dtype = self.b, _in_memory(buffer.dtype)
-        for lane, pointer in enumerate(self._looked_up_pointers(buffer, offset)):
+        pointers = self._looked_up_pointers(buffer, offset)
+        self.unchanged.clear()
+        for lane, pointer in enumerate(pointers):
             with b.when(b.lane(self.mask, lane)) if self.mask else nullcontext():
                 old = cast(b, b.load(pointer, dtype), buffer.dtype)
                 b.store(pointer, cast(b, INSTRUCTIONS[combine](b, old, b.lane(value, lane)), dtype))

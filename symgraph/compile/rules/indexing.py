@@ -1,13 +1,13 @@
 """Slices, gathers and scatters as index stages, with their bounds checks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
 from symgraph.compile.lowering import At, Lowering, dtype_of, lowers
-from symgraph.graph.sizes import UNKNOWN
+from symgraph.graph.sizes import UNKNOWN, RuleError
 from symgraph.graph.variable import Constant, Variable
 from symgraph.ops.base import Cast
 from symgraph.ops.elemwise import ROWS
@@ -65,15 +65,42 @@ def _limit_of(lowering: Lowering, index: Variable) -> Size | None:
     return lowering.shape(index.inputs[0])[-1] if type(index.op) in (ArgSort, ArgTopK) else None
 
 
+def _as_unsigned(index: Variable, element: Expr) -> Expr | None:
+    """This element of `index` in the dtype that it was widened from, if that is unsigned."""
+    while isinstance(index.op, DimShuffle | Slice | SpecifyShape):
+        index = index.inputs[0]
+    if index.op != Cast("int64") or index.inputs[0].dtype not in ("uint8", "uint16", "uint32"):
+        return None
+    return element.cast(dtype_of(index.inputs[0]))
+
+
+def _check_largest(
+    lowering: Lowering, node: Variable, at: At, index: Expr, length: Size, problem: Callable[[int], RuleError]
+) -> Stage:
+    """Unsigned indices are in bounds if the largest is, and their narrow dtype fills many lanes."""
+    name, loops = f"{lowering.name(node)}_largest", loops_of(at)
+    largest = Stage(name, index.dtype, (), loops, (), index, "maximum", origin=str(node.origin))
+    value, is_empty = largest.load(()).cast(INT64), value_of(volume(x.extent for x in loops)) < 1
+    return lowering.check(node, (), (value < value_of(length)) | is_empty, value, problem)
+
+
+class _Positions(NamedTuple):
+    """Where an element of a selection lies in its source."""
+
+    at: At
+    checks: tuple[Stage, ...]
+    conditions: list[Expr]  # under which it may be loaded before the checks have run...
+    awaited: tuple[Stage, ...]  # ...apart from these
+
+
 def _positions(
     lowering: Lowering, op: Indexed, node: Variable, index_nodes: tuple[Variable, ...], at: At, shape: At
-) -> tuple[At, list[Expr], tuple[Stage, ...]]:
-    """Where element `at` of the selection lies in the source, when that is in bounds, and the checks."""
+) -> _Positions:
     source, sizes = lowering.shape(node.inputs[0]), lowering.sizes
     after = len(at) - (len(source) - op.axis - len(index_nodes))
     common, common_shape = at[op.axis : after], shape[op.axis : after]
     positions: list[Size] = []
-    conditions, checks = [], []
+    conditions, checks, awaited = [], [], []
     for axis, x in enumerate(index_nodes, op.axis):
         length, known = source[axis], lowering.operands[x].exact_value
         if known is not UNKNOWN and not sizes.is_runtime(known):
@@ -85,24 +112,31 @@ def _positions(
         if (limit := _limit_of(lowering, x)) is not None and sizes.surely_at_most(limit, length):
             positions.append(as_index(through_views(index)))
             continue
-        wrapped = select(index < 0, index + value_of(length), index)
-        conditions.append(wrapped.cast(UINT64) < value_of(length).cast(UINT64))
         # A gather and its gradient's scatter need only one check between them.
-        key = (x, length, common_shape, lowering.when)
-        if key not in lowering.helpers:
-            problem = partial(out_of_bounds, axis=axis)
-            lowering.helpers[key] = lowering.check(node, common, conditions[-1], index, problem)
+        key, problem = (x, length, common_shape, lowering.when), partial(out_of_bounds, axis=axis)
+        if (unsigned := _as_unsigned(x, index)) is not None:
+            if key not in lowering.helpers:
+                lowering.helpers[key] = _check_largest(lowering, node, common, unsigned, length, problem)
+            awaited.append(lowering.helpers[key])
+            positions.append(as_index(index))
+        else:
+            wrapped = select(index < 0, index + value_of(length), index)
+            conditions.append(wrapped.cast(UINT64) < value_of(length).cast(UINT64))
+            if key not in lowering.helpers:
+                lowering.helpers[key] = lowering.check(node, common, conditions[-1], index, problem)
+            positions.append(as_index(wrapped))
         checks.append(lowering.helpers[key])
-        positions.append(as_index(wrapped))
-    return (*at[: op.axis], *positions, *at[after:]), conditions, tuple(checks)
+    return _Positions((*at[: op.axis], *positions, *at[after:]), tuple(checks), conditions, tuple(awaited))
 
 
 @lowers(Gather)
-def _gather(lowering: Lowering, op: Gather, node: Variable, at: At) -> Expr:
-    position, conditions, _ = _positions(lowering, op, node, node.inputs[1:], at, lowering.shape(node))
+def _gather(lowering: Lowering, op: Gather, node: Variable, at: At) -> Expr | Stage:
+    shape = lowering.shape(node)
+    position, _, conditions, awaited = _positions(lowering, op, node, node.inputs[1:], at, shape)
     if 0 in lowering.shape(node.inputs[0]):
         return const(0, dtype_of(node))
-    return lowering.load(node.inputs[0], position, reduce(Expr.__and__, conditions) if conditions else None)
+    body = lowering.load(node.inputs[0], position, reduce(Expr.__and__, conditions) if conditions else None)
+    return elementwise("", shape, body, after=awaited) if awaited else body
 
 
 class _Term(NamedTuple):
@@ -121,7 +155,7 @@ def _term(lowering: Lowering, op: Indexed, node: Variable, operands: Sequence[Va
     source = lowering.shape(node.inputs[0])
     shape = op.selected(lowering.sizes, source, tuple(lowering.operands[y] for y in index_nodes))
     at, items = indices(shape), slice(op.axis, len(shape) - (len(source) - op.axis - len(index_nodes)))
-    position, _, checks = _positions(lowering, op, node, tuple(index_nodes), at, shape)
+    position, checks, _, _ = _positions(lowering, op, node, tuple(index_nodes), at, shape)
     body = lowering.broadcast_load(values, at, shape)
     return _Term(at, position, body, checks, flatten(at[items], shape[items]), volume(shape[items]))
 
