@@ -59,6 +59,7 @@ class Heuristics:
     narrow_expanding_matmul: int = 8  # the same, where a plain reduction could recompute an operand inline
     max_plain_loops: int = 4  # a convolution with more loops makes a poor nest, however few rows it has
     microkernel_load_cost: float = 0.3  # of loading one operand, relative to a multiply-add
+    rare_tile_penalty: float = 1.1  # on every register tile but the usual one, since each must be compiled
     matmul_block_columns: int = 32  # the fewest columns in one call of the microkernel
     # Pairs of (extent, block): at least that many rows are taken in blocks of this many. Each call packs the
     # right operand again, which a tall block amortises, but threads need several blocks.
@@ -66,6 +67,9 @@ class Heuristics:
     min_matmul_block_rows: int = 16
     max_matmul_levels: int = 3  # loops that one call takes as its rows, or as its depth
     nested_block_rows: int = 192  # in a call whose rows run over several loops
+    min_panel_reuse: int = 4  # calls that read a right operand, for it to be packed once before them all...
+    min_panel_work: int = 1 << 23  # ...if they take this many multiply-adds,
+    max_panel_bytes: int = 64 << 20  # and the copy is no larger than this
     min_packed_elements: int = 1 << 16  # a copy this large, for one matmul, is made a block at a time
 
     # Copies that transpose

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from symgraph_codegen.dtypes import DType
+from symgraph_codegen.dtypes import SAFE_ADDITIONS, DType
 from symgraph_codegen.ir.expr import Expr, make
 from symgraph_codegen.ir.sizes import Index, Size, Symbol
 from symgraph_codegen.ir.stages import Stage
@@ -16,6 +16,8 @@ THREADS = Symbol("threads")  # how many threads may work on this call
 WORKER = Symbol("worker")  # the thread that runs this chunk
 CHUNK = Symbol("chunk")
 MAX_LEVELS = 3  # of one axis of a `Matmul` or a `Transpose`
+PANEL_DEPTH = SAFE_ADDITIONS  # the microkernel sums a slab of this depth in its registers
+PANEL_ROUNDING = 16  # a panel has room for a multiple of this many rows, since they are packed in squares
 
 
 @dataclass(eq=False)
@@ -182,6 +184,17 @@ class Level:
 
 
 @record
+class Block:
+    """The place of one call in a matmul that is made a block of rows or columns at a time."""
+
+    rows: Size  # these three are the extents of the whole
+    columns: Size
+    depth: Size
+    first_column: Size  # a multiple of the microkernel's columns
+    height: Size  # the most rows of one call
+
+
+@record
 class Matmul:
     """result = left @ right, or += with `accumulate`. The result's rows are contiguous.
 
@@ -197,10 +210,23 @@ class Matmul:
     accumulate: bool
     outer_rows: tuple[Level, ...] = ()  # innermost first, with strides in the result and the left operand
     outer_depths: tuple[Level, ...] = ()  # with a stride in the left operand
+    block: Block | None = None  # None if the call takes only part of the depth, or cuts through a panel
+    is_packed: bool = False  # `right` is panels, and its strides lead only to the corner of each
 
     @property
     def is_nested(self) -> bool:
         return bool(self.outer_rows or self.outer_depths)
+
+
+@record
+class Pack:
+    """Copy a slab of a matmul's right operand into panels of `width` columns and room for `height` rows."""
+
+    result: Address
+    height: Size
+    source: Matrix
+    extents: tuple[Size, Size]  # rows, columns
+    width: int
 
 
 @record
@@ -288,7 +314,7 @@ class Allocate:
 
 
 _Control: TypeAlias = Loop | StopIf | When | Scope | Poll | Kernel | Fail | Call | Bind | Reserve | Allocate
-_Routine: TypeAlias = NativeCall | Matmul | Transpose | Sort
+_Routine: TypeAlias = NativeCall | Matmul | Pack | Transpose | Sort
 Statement: TypeAlias = _Control | _Routine | Let | Store | Reset | Accumulate | If | Define | Barrier
 
 

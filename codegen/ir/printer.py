@@ -94,6 +94,9 @@ def _statements(body: Sequence[loops.Statement], names: _Names) -> Iterator[str]
                 rows, depth = _nested(statement.outer_rows, height), _nested(statement.outer_depths, length)
                 shapes = f"({rows} x {depth}) @ ({depth} x {columns}), {tile.rows} x {tile.columns} tile"
                 yield f"{c} {'add' if accumulate else ''}= {a} @ {b}  # {shapes}"
+            case loops.Pack(to, _, matrix, (length, columns)):
+                c, a = (f"{x.buffer.name}[{x.offset}:]" for x in (to, matrix))
+                yield f"{c} = pack({a})  # {length} x {columns}"
             case loops.Transpose(to, source, down, across):
                 c, a = (f"{x.buffer.name}[{x.offset}:]" for x in (to, source))
                 yield f"{c} = transpose({a})  # {_nested(down)} x {_nested(across)}"

@@ -183,7 +183,7 @@ def _buffers_in(body: Sequence[Statement]) -> Iterator[Buffer]:
             yield from (buffer for buffer, _, _ in statement.arrays)
         elif isinstance(statement, loops.NativeCall):
             yield from (x.buffer for x in statement.arguments if isinstance(x, loops.Address))
-        elif isinstance(statement, loops.Transpose):
+        elif isinstance(statement, loops.Transpose | loops.Pack):
             yield from (statement.result.buffer, statement.source.buffer)
         elif isinstance(statement, loops.Matmul):
             yield from (matrix.buffer for matrix in (statement.result, statement.left, statement.right))

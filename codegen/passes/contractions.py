@@ -84,12 +84,13 @@ def _suits_microkernel(
 def microkernel_for(dtype: DType, rows: Size, columns: Size, target: Target) -> Microkernel:
     """The register tile that fits the target and wastes least on these extents."""
     lanes = target.vector_bytes // dtype.itemsize
-    shapes = [(6, 4), (4, 4), (8, 2), (8, 1)] if target.registers == 32 else [(6, 2), (8, 1)]
+    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers == 32 else [(6, 2), (4, 3), (8, 1)]
 
     def time(shape: tuple[int, int]) -> float:
         height, vectors = shape
         step = math.gcd(height, Microkernel(dtype, height, lanes).short_rows)
         tiles = -(-estimate(rows) // step) * step / height * -(-estimate(columns) // (vectors * lanes))
+        tiles *= 1 if shape == shapes[0] else target.heuristics.rare_tile_penalty
         return tiles * (height * vectors + target.heuristics.microkernel_load_cost * (height + vectors))
 
     height, vectors = min(shapes, key=time)

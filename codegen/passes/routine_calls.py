@@ -41,17 +41,30 @@ class MatmulNest:
         down, across = _stride(right.offset, self.depths[0]), _stride(right.offset, self.columns)
         inside = (*self.rows, self.columns, *self.depths)
         height = volume(x.trips for x in self.rows)
+        tile = microkernel_for(result.buffer.dtype, height, self.columns.trips, target)
         matmul = loops.Matmul(
             loops.Matrix(result.buffer, _corner(result.offset, inside), rows.strides[0], 1),
             loops.Matrix(left.buffer, _corner(left.offset, inside), rows.strides[1], depth.strides[0]),
             loops.Matrix(right.buffer, _corner(right.offset, inside), down, across),
             (rows.extent, _length(self.columns), depth.extent),
-            microkernel_for(result.buffer.dtype, height, self.columns.trips, target),
+            tile,
             accumulate,
             tuple(outer_rows),
             tuple(outer_depths),
+            self._block(tile),
         )
         return _repeated(matmul, self.repeats)
+
+    def _block(self, tile: loops.Microkernel) -> loops.Block | None:
+        columns = self.columns
+        if any(x.start != 0 for x in self.depths) or (
+            columns.start != 0 and columns.trips % tile.columns != 0
+        ):
+            return None
+        rows, depth = (volume(x.counter.extent for x in axis) for axis in (self.rows, self.depths))
+        return loops.Block(
+            rows, columns.counter.extent, depth, columns.start, volume(x.trips for x in self.rows)
+        )
 
 
 def transposition(sink: Sink, ranges: Sequence[Range], heuristics: Heuristics) -> Statement | None:

@@ -16,6 +16,7 @@ from symgraph_codegen.passes.dataflow import Strategy
 from symgraph_codegen.passes.fusion import cache_costly_values, fuse
 from symgraph_codegen.passes.kernels import tile_and_vectorize
 from symgraph_codegen.passes.one_pass import merge_reductions
+from symgraph_codegen.passes.panels import share_panels
 from symgraph_codegen.passes.placement import find_expanding, place
 from symgraph_codegen.passes.rows import choose_rows
 from symgraph_codegen.passes.simplify import eliminate_dead_stages, simplify
@@ -43,6 +44,7 @@ PASSES: list[Pass] = [
     assign_storage,
     name_kernels,
     tile_and_vectorize,  # one loop tree
+    share_panels,
     poll_between_steps,
     promote_scalars,
     reserve,

@@ -168,7 +168,7 @@ def _buffers(statement):
             found += [buffer for buffer, _, _ in statement.arrays]
         case loops.NativeCall():
             found += [x.buffer for x in statement.arguments if isinstance(x, loops.Address)]
-        case loops.Transpose():
+        case loops.Transpose() | loops.Pack():
             found += [statement.result.buffer, statement.source.buffer]
         case loops.Matmul():
             found += [x.buffer for x in (statement.result, statement.left, statement.right)]
@@ -232,6 +232,7 @@ CHECKS = {
     "name_kernels": [kernels_have_names],
     "tile_and_vectorize": [sizes_are_bound_before_use],
     "map_to_threads": [sizes_are_bound_before_use],
+    "share_panels": [],
     "poll_between_steps": [],
     "promote_scalars": [],
     "grow_between_strips": [],

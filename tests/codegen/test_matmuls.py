@@ -36,6 +36,41 @@ def test_every_count_of_rows_fills_its_bands(rng, guarded):
     assert find(loops.Matmul, loop_tree(f))
 
 
+def test_every_count_of_columns_is_stored(rng, guarded):
+    x, w = T.dmatrix(), T.dmatrix()
+    f = sg.function([x, sg.In(w, symbolic_axes=[1])], x @ w)
+    for columns in range(2, 35):
+        left, right = random(rng, (23, 300), (300, columns), dtype="float64")
+        assert_same(f(left, right), left @ right, slack=4)
+
+
+@pytest.mark.parametrize(("dtype", "symbolic"), [("float32", False), ("float64", True)])
+def test_the_blocks_of_a_matmul_share_its_panels(dtype, symbolic, rng, guarded):
+    def build(x, w, v):
+        return [x @ w, x @ v.T, x.T @ x[:, :270], x @ w[:, ::2]]
+
+    arrays = random(rng, (401, 299), (299, 171), (171, 299), dtype=dtype)
+    f = compiled(build, *arrays, symbolic=symbolic)
+    for given in [arrays, *([random(rng, (5, 0), (0, 3), (2, 0), dtype=dtype)] if symbolic else [])]:
+        assert_same(f(*given), [x.astype(dtype) for x in build(*(x.astype(float) for x in given))], slack=8)
+    assert sum(matmul.is_packed for matmul in find(loops.Matmul, loop_tree(f))) == 4
+
+
+def test_a_loop_packs_its_weights_once_unless_it_changes_them(rng, guarded):
+    def build(h, fixed, changing):
+        def step(h, w):
+            return T.tanh(h @ fixed / 16 + h @ w / 16), w * 0.9
+
+        return sg.scan(step, outputs_info=[h, changing], n_steps=9)[0][0][-1]
+
+    arrays = random(rng, (20, 260), (260, 260), (260, 260))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=100)
+    tree = loop_tree(f)
+    assert sorted(matmul.is_packed for matmul in find(loops.Matmul, tree)) == [False, True]
+    assert not any(find(loops.Pack, x) for x in tree.body if isinstance(x, loops.Loop))
+
+
 @pytest.mark.parametrize(
     ("image", "filters", "options", "symbolic"),
     [

@@ -28,6 +28,7 @@ from tests.fuzz.values import Builder
 from tests.helpers import assert_same, like, tune
 
 SMALL_IS_LARGE = {"cached_elements": 32, "expansion_factor": 2, "min_matmul_work": 64, "parallel_work": 128}
+SMALL_IS_LARGE |= {"min_panel_work": 200, "min_panel_reuse": 1}
 
 
 def pairwise_kernel(x, w, table, rows):

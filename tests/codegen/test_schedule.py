@@ -32,7 +32,8 @@ def pairwise(form):
 
 
 def sweeps(f):
-    return len(parallel_kernels(loop_tree(f)))
+    """Packing a matmul's operand is not a sweep over its result."""
+    return sum(not find(loops.Pack, kernel) for kernel in parallel_kernels(loop_tree(f)))
 
 
 @pytest.mark.parametrize("form", [gram, difference])

@@ -17,6 +17,8 @@ _SHRUNK = {
     "cached_elements": 32,
     "expansion_factor": 2,
     "min_matmul_work": 64,
+    "min_panel_reuse": 1,
+    "min_panel_work": 200,
     "block_elements": 64,
     "rows_per_partial": 4,
     "polled_work": 1000,

@@ -46,7 +46,8 @@ class LlvmBackend(Compiler[Module]):
         from symgraph_codegen.passes.schedule import PASSES, schedule
 
         options = compilation.options
-        target = compilation.target.tuned(parallel_work=options.parallel_work)
+        target = replace(compilation.target, has_blas=bool(self.blas_table))
+        target = target.tuned(parallel_work=options.parallel_work)
         context = Context(target, compilation.supplied, options.flush_denormals, not options.check_memory)
         return schedule(compilation.program, context, PASSES)
 
@@ -74,7 +75,8 @@ class _Binary(NamedTuple):
 
 
 def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fingerprint) -> _Binary:
-    from symgraph_codegen.backends.llvm.microkernel import microkernel_name, packer_name
+    from symgraph_codegen.backends.llvm.microkernel import microkernel_name
+    from symgraph_codegen.backends.llvm.packing import packer_name
     from symgraph_codegen.backends.llvm.sorting import sorter_name
     from symgraph_codegen.ir import loops
 
@@ -82,9 +84,9 @@ def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fing
     statements = list(loops.walk(tree.body))
     # LLVM starts on the shared routines now, and works on them while Python emits the program.
     matmuls = [x for x in statements if isinstance(x, loops.Matmul)]
-    linker.prepare(
-        [name for x in matmuls for name in (microkernel_name(x), packer_name(x.microkernel, x.right))]
-    )
+    linker.prepare([microkernel_name(x) for x in matmuls])
+    linker.prepare([packer_name(x.microkernel.columns, x.right) for x in matmuls if not x.is_packed])
+    linker.prepare([packer_name(x.width, x.source) for x in statements if isinstance(x, loops.Pack)])
     linker.prepare([sorter_name(x) for x in statements if isinstance(x, loops.Sort)])
     module = compilation.code
     translations = [jit.Translation(piece, compilation.target) for piece in module.pieces(POOL.threads)]

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from symgraph_codegen.backends.llvm.abi import NATIVE, Hook, call_hook
-from symgraph_codegen.backends.llvm.builder import VOID, Iteration, Value
-from symgraph_codegen.backends.llvm.microkernel import OUTER_LEVELS, microkernel_name, packer_name
+from symgraph_codegen.backends.llvm.builder import NULL, VOID, Iteration, Value
+from symgraph_codegen.backends.llvm.microkernel import OUTER_LEVELS, microkernel_name
 from symgraph_codegen.backends.llvm.offsets import level_arguments
+from symgraph_codegen.backends.llvm.packing import packer_name
 from symgraph_codegen.backends.llvm.scalar import INSTRUCTIONS
 from symgraph_codegen.backends.llvm.sorting import sorter_name
 from symgraph_codegen.backends.llvm.values import ValueEmitter
@@ -62,6 +63,10 @@ class KernelEmitter(ValueEmitter):
                 )
             case loops.Matmul():
                 self._matmul(statement)
+            case loops.Pack(panels, height, matrix, extents, width):
+                to, corner = (self.pointer(x.buffer, x.offset) for x in (panels, matrix))
+                sizes = map(self.size, (matrix.row_stride, matrix.column_stride, *extents))
+                b.call(packer_name(width, matrix), VOID, to, self.size(height), corner, *sizes)
             case loops.Transpose(copy, source, down, across):
                 pointers = [self.pointer(x.buffer, x.offset) for x in (copy, source)]
                 sides = [x for side in (down, across) for x in level_arguments(side, loops.MAX_LEVELS, 1)]
@@ -92,7 +97,11 @@ class KernelEmitter(ValueEmitter):
         for matrix in (matmul.result, matmul.left, matmul.right):
             operands.append(self.pointer(matrix.buffer, matrix.offset))
             operands += [self.size(matrix.row_stride), self.size(matrix.column_stride)]
-        packer = b.module.address_of(packer_name(matmul.microkernel, matmul.right))
+        packer = (
+            NULL
+            if matmul.is_packed
+            else b.module.address_of(packer_name(matmul.microkernel.columns, matmul.right))
+        )
         if matmul.is_nested:  # a BLAS has no such routine
             outer = [*level_arguments(matmul.outer_rows, OUTER_LEVELS, 2)]
             outer += level_arguments(matmul.outer_depths, OUTER_LEVELS, 1)
