@@ -146,8 +146,8 @@ class _Sorter:
             b.loop(0, b.min(room, b.sub(stop, block.counter)), lanes) as at,
         ):
             ends = addresses(at.counter), addresses(b.add(block.counter, at.counter))
-            for end, keys in zip(ends, _ordered(b, *(self._load(b, x) for x in ends)), strict=True):
-                self._store(b, end, keys)
+            for end, winners in zip(ends, _ordered(b, *(self._load(b, x) for x in ends)), strict=True):
+                self._store(b, end, winners)
         sort_front(room)
         with b.loop(room, whole, lanes) as vector:
             limit, first = b.load(worst, self.dtype), vector.counter
