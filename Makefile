@@ -9,9 +9,9 @@ demo: .venv/tsne.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-# PyMC needs Python 3.12, so it has an environment of its own.
+# PyMC needs Python 3.12, so it has an environment of its own. That has most of the `formats` extra too.
 test-pymc: .venv-pymc/installed
-	.venv-pymc/bin/python -m pytest -n auto --dist worksteal tests/pymc
+	.venv-pymc/bin/python -m pytest -n auto --dist worksteal tests/pymc tests/cli/test_formats.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -73,7 +73,8 @@ $(BIN)/python:
 	done; micromamba create --quiet --yes --prefix ./.venv-pymc --channel conda-forge python=3.12 pip
 
 .venv-pymc/installed: pyproject.toml | .venv-pymc/bin/python
-	.venv-pymc/bin/python -m pip install --quiet --no-compile --editable ".[pymc]" matplotlib pytest pytest-xdist
+	.venv-pymc/bin/python -m pip install --quiet --no-compile --editable ".[pymc,formats]" \
+		matplotlib psutil pytest pytest-xdist scikit-learn
 	touch $@
 
 .venv-pymc/jax.installed: .venv-pymc/installed

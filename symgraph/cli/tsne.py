@@ -2,24 +2,24 @@
 
 import argparse
 import csv
-import shlex
+import os
+import re
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from symgraph import manifold
 from symgraph.configuration import MODES
 from symgraph.manifold.extra import require
 
 if TYPE_CHECKING:
-    from symgraph.cli.tables.columns import Table
+    from symgraph.cli.tables.table import Table
 
+_PICTURES = ["png", "svg", "pdf"]
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
@@ -30,33 +30,42 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=Path,
         metavar="FILE",
-        help="CSV, TSV, .npy or IDX, or any as .gz (default: digits)",
+        help="CSV, TSV, a workbook, Parquet, Feather, .h5ad, .mtx, a 10x folder, .npy, .npz or IDX "
+        "(default: digits)",
     )
 
     add = parser.add_argument_group("columns, each by name or by number from 1").add_argument
     add("--labels", metavar="COLUMN", help="colour the map by this column, and do not use it as a feature")
-    add(
-        "--labels-file", type=Path, metavar="PATH", help="a .npy, IDX or text file; --labels picks its column"
-    )
+    add("--labels-file", type=Path, metavar="PATH", help="a vector or a table; --labels picks its column")
+    add("--color", "--colour", metavar="NAME", help="colour the map by this column, even if it is a feature")
     add("--ignore", action="append", default=[], metavar="COLUMN", help="copy it to the output only")
     add("--keep", action="append", default=[], metavar="COLUMN", help="use it even if it looks like an id")
 
     add = parser.add_argument_group("reading a table").add_argument
+    add("--sheet", help="a workbook's sheet, by name or number (default: the largest)")
+    add("--use", metavar="NAME", help="an array of an .npz, or in an .h5ad such as X_pca, a layer or raw")
     add("--sep", type=_separator, help="the separator: one character, tab or space")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
     add("--skip-rows", type=_count, default=0, metavar="N", help="rows above the table")
     add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
     add("--drop-row", type=_count, action="append", default=[], metavar="N", help="such as units or totals")
-    add("--drop-incomplete", action="store_true", help="leave out rows with a missing number")
 
-    add = parser.add_argument_group("the map").add_argument
+    group = parser.add_argument_group("preparing the data, in this order")
+    add = group.add_argument
+    add("--transpose", action="store_true", help="map the columns, as for a table of genes by cells")
+    either = group.add_mutually_exclusive_group().add_argument
+    either("--drop-incomplete", action="store_true", help="leave out rows with a missing number")
+    either("--impute", action="store_true", help="fill in a missing number with its column's median")
+    add("--log1p", action="store_true", help="take log(1 + x), as for counts")
     add("--standardize", action="store_true", help="scale each column to variance 1")
     add("--pca", type=_positive, metavar="N", help="first reduce the columns to N principal components")
+
+    add = parser.add_argument_group("the map").add_argument
     add("--perplexity", type=float, default=30.0, help="about how many neighbours a point has (default: 30)")
     add("--metric", default="euclidean", help="euclidean (the default), cosine, precomputed, manhattan ...")
     add("--method", default="auto", choices=["auto", "exact", "sparse", "fft"], help="(default: by size)")
-    add("--dimensions", type=_positive, default=2, metavar="N", help="pictures show two (default: 2)")
+    add("--dimensions", type=_positive, default=2, metavar="N", help="the page shows three (default: 2)")
     add("--iterations", type=_positive, default=1000, metavar="N", help="(default: 1000)")
     add("--seed", type=_count, default=0, metavar="N", help="(default: 0)")
     add("--mode", choices=MODES, help="cuda runs on an NVIDIA GPU (default: llvm)")
@@ -69,13 +78,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="the CSV; pictures go beside it (default: NAME.tsne.csv)",
     )
-    add("--html", action="store_true", help="also save a self-contained page with hover, zoom and a legend")
+    add("--svg", action="store_true", help="also save the picture as SVG")
+    add("--pdf", action="store_true", help="also save the picture as PDF")
+    add("--html", action="store_true", help="also save a page to zoom, turn, and colour by any column")
     add("-q", "--quiet", action="store_true", help="show no progress bars")
 
 
 def run(arguments: argparse.Namespace) -> None:
     try:
-        require("sklearn", "psutil", "pandas", "matplotlib", *(["plotly"] if arguments.html else []))
+        require("sklearn", "psutil", "pandas", "matplotlib")
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             _make_map(arguments)
@@ -86,16 +97,25 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _make_map(arguments: argparse.Namespace) -> None:
-    from symgraph.cli import pictures
-    from symgraph.cli.tables import files
+    from symgraph.cli.outputs.colours import colouring_of
+    from symgraph.cli.outputs.coordinates import write_coordinates
+    from symgraph.cli.outputs.page import write_page
+    from symgraph.cli.outputs.picture import write_pictures
+    from symgraph.cli.preparing import prepared
 
+    _check_flags(arguments)
     outputs = _outputs(arguments)
     table = _read(arguments)
-    for note in table.notes:
-        _say(note)
     size, columns = table.features.shape
-    if size < 2 or columns < 1:
-        raise ValueError(f"a map needs at least 2 rows and 1 feature, but there are {size} and {columns}")
+    try:
+        if size < 2 or columns < 1:
+            raise ValueError(f"a map needs at least 2 rows and 1 feature, but there are {size} and {columns}")
+        with _errors_naming(arguments.file):
+            rows = prepared(table, arguments)
+            colouring = colouring_of(table, arguments.color or table.labels)
+    finally:
+        for note in table.notes:
+            _say(note)
 
     start = time.perf_counter()
     model = manifold.TSNE(
@@ -109,100 +129,97 @@ def _make_map(arguments: argparse.Namespace) -> None:
         mode=arguments.mode,
         verbose=not arguments.quiet and sys.stderr.isatty(),
     )
-    points = model.fit_transform(_prepared(table.features, arguments))
+    points = model.fit_transform(rows)
     how = f"{model.method_}, {time.perf_counter() - start:.1f} s"
     print(f"{size:,} rows, {columns:,} features: KL {model.kl_divergence_:.3f} ({how})")
 
-    title = f"t-SNE of {arguments.file.name if arguments.file else 'handwritten digits'} ({size:,} rows)"
-    files.write_coordinates(outputs[0], points, table)
-    for write, path in zip((pictures.write_png, pictures.write_html), outputs[1:], strict=False):
-        write(path, points, table, title)
-    print(f"saved {', '.join(map(str, outputs))}")
+    title = f"t-SNE of {_name(arguments.file) if arguments.file else 'handwritten digits'} ({size:,} rows)"
+    write_coordinates(outputs["csv"], points, table)
+    write_pictures([outputs[kind] for kind in _PICTURES if kind in outputs], points, colouring, title)
+    if "html" in outputs:
+        write_page(outputs["html"], points, table, colouring, title)
+    print(f"saved {', '.join(map(str, outputs.values()))}")
 
 
-def _outputs(arguments: argparse.Namespace) -> list[Path]:
-    """The paths of the CSV, the PNG and, with --html, the page. A bad path fails now, before the fit."""
-    name = Path(arguments.file.name.removesuffix(".gz")).stem if arguments.file else "digits"
-    table = arguments.output or Path()
-    if table.is_dir():
-        table /= f"{name}.tsne.csv"
-    stem = table.with_suffix("") if table.suffix.lower() in (".csv", ".png", ".html") else table
+def _check_flags(arguments: argparse.Namespace) -> None:
+    def refuse(names: str, reason: str) -> None:
+        for name in names.split():
+            if getattr(arguments, name.replace("-", "_")):
+                raise ValueError(f"--{name} {reason}")
+
+    if arguments.labels_file:
+        refuse("drop-row drop-incomplete", "cannot be used with --labels-file")
+    if arguments.metric == "precomputed":
+        refuse("standardize pca log1p impute", "needs features, and not precomputed distances")
+    if arguments.file is None:
+        refuse("ignore keep drop-row sheet use transpose", "applies to a FILE, and none was given")
+    if arguments.file is None and arguments.labels_file is None:
+        refuse("labels", "applies to a FILE, and none was given")
+
+
+def _name(path: Path) -> str:
+    return Path(os.path.abspath(path)).name  # "." has one too
+
+
+def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
+    """The path for each kind of file to save. A bad path fails now, before the fit."""
+    name = _name(arguments.file) if arguments.file else "digits"
+    if arguments.file and not arguments.file.is_dir():
+        name = Path(re.sub(r"(?i)\.gz$", "", name)).stem
+    given = arguments.output or Path()
+    if given.is_dir():
+        given /= f"{name}.tsne.csv"
+    kinds, suffix = ["csv", *_PICTURES, "html"], given.suffix.lower()[1:]
+    stem = given.with_suffix("") if suffix in kinds else given
     if not stem.parent.is_dir():
         raise ValueError(f"there is no folder {stem.parent} to save in")
-    suffixes = [".csv", ".png", ".html"] if arguments.html else [".csv", ".png"]
-    paths = [Path(f"{stem}{suffix}") for suffix in suffixes]
-    for source in filter(None, [arguments.file, arguments.labels_file]):
-        if any(path.exists() and path.samefile(source) for path in paths):
+    wanted = [kind for kind in kinds if kind in ("csv", "png", suffix) or getattr(arguments, kind)]
+    paths = {kind: Path(f"{stem}.{kind}") for kind in wanted}
+    sources = [path for path in (arguments.file, arguments.labels_file) if path]
+    if arguments.file and arguments.file.is_dir():
+        sources += [*arguments.file.glob("*.mtx*"), *arguments.file.glob("*.tsv*")]
+    for path in filter(Path.exists, paths.values()):
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder: choose another name with --output")
+        for source in filter(path.samefile, sources):
             raise ValueError(f"the output would overwrite {source}: choose another with --output")
     return paths
 
 
 def _read(arguments: argparse.Namespace) -> "Table":
-    from symgraph.cli.tables import files
-    from symgraph.cli.tables.columns import Roles
+    from symgraph.cli.formats import files
     from symgraph.cli.tables.layout import Hints
+    from symgraph.cli.tables.table import Roles
 
-    labels = None if arguments.labels_file else arguments.labels  # --labels then picks from that file
-    roles = Roles(labels, arguments.ignore, arguments.keep, arguments.drop_row, arguments.drop_incomplete)
-    if arguments.labels_file and (roles.drop_row or roles.drop_incomplete):
-        raise ValueError("--labels-file cannot be used with --drop-row or --drop-incomplete")
+    roles = Roles(
+        None if arguments.labels_file else arguments.labels,  # --labels then picks from that file
+        arguments.ignore,
+        arguments.keep,
+        arguments.drop_row,
+        arguments.drop_incomplete,
+        arguments.impute,
+    )
     if arguments.file is None:
-        if roles.labels or roles.ignore or roles.keep or roles.drop_row:
-            raise ValueError(
-                "--labels, --ignore, --keep and --drop-row name parts of a FILE, and none was given"
-            )
         table = files.digits()
     else:
         hints = Hints(arguments.sep, arguments.decimal, arguments.header, arguments.skip_rows)
-        with _errors_naming(arguments.file):
-            table = files.read(arguments.file, hints, roles, arguments.encoding)
-            _check_possible_ids(table, arguments)
+        how = (arguments.encoding, arguments.sheet, arguments.use, arguments.transpose)
+        with _errors_naming(f"{arguments.file}, transposed" if arguments.transpose else arguments.file):
+            table = files.read(files.Source(arguments.file, hints, *how), roles)
     if arguments.labels_file:
         with _errors_naming(arguments.labels_file):
-            files.add_labels(table, arguments.labels_file, arguments.labels, arguments.encoding)
+            source = files.Source(arguments.labels_file, encoding=arguments.encoding)
+            files.add_labels(table, source, arguments.labels)
     return table
 
 
-def _check_possible_ids(table: "Table", arguments: argparse.Namespace) -> None:
-    if arguments.metric == "precomputed":
-        return
-    for name in table.possible_ids:
-        doubt, column = f"column {name!r} holds distinct whole numbers", shlex.quote(name)
-        if not arguments.standardize:
-            raise ValueError(
-                f"{doubt} that would decide the map alone. If they are record numbers, pass --ignore "
-                f"{column}; if they are measurements, pass --standardize or --keep {column}"
-            )
-        table.notes.append(f"{doubt}; if they are record numbers, pass --ignore {column}")
-
-
-def _prepared(features: Any, arguments: argparse.Namespace) -> Any:
-    from symgraph.manifold.arrays import rescaled
-    from symgraph.manifold.starts import principal_components
-
-    if arguments.metric == "precomputed" and (arguments.standardize or arguments.pca):
-        raise ValueError("--standardize and --pca need features, and not precomputed distances")
-    if arguments.standardize:
-        features = rescaled(features, axis=0)
-        features -= features.mean(axis=0, dtype="float64")
-        features /= np.where(np.ptp(features, axis=0) > 0, features.std(axis=0), 1)
-    elif arguments.metric != "precomputed" and features.shape[1] > 2:
-        variances = rescaled(features[:: len(features) // 1000 + 1]).var(axis=0)
-        if variances.max() > 0.9 * variances.sum():
-            _say("one column has over 90% of the variance, and will decide the map: try --standardize")
-    if arguments.pca:
-        random = np.random.RandomState(arguments.seed)
-        features = principal_components(features, arguments.pca, random, features.dtype.name)
-    return features
-
-
 @contextmanager
-def _errors_naming(path: Path) -> Iterator[None]:
+def _errors_naming(path: Path | str | None) -> Iterator[None]:
     """Start the message of each input error with the name of the file."""
     try:
         yield
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path}: {error}") from None
+        raise ValueError(f"{path}: {error}" if path else error) from None
 
 
 def _say(text: str) -> None:

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from symgraph.cli.tables.columns import Table
 from symgraph.cli.tables.labels import labels_from
-from symgraph.cli.tables.layout import InputError
+from symgraph.cli.tables.table import InputError, Table
 
 IDS = ["482913", "117204", "930561", "250078", "671342"]
 KINDS = ["cat", "dog", "cat", "emu", "dog"]

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
-from symgraph.cli.tables.columns import Roles, read_table
-from symgraph.cli.tables.layout import Hints, InputError
+from symgraph.cli.formats import text as text_format
+from symgraph.cli.formats.text import read_table
+from symgraph.cli.tables.layout import Hints
+from symgraph.cli.tables.table import InputError, Roles
 
 CLEAN = "kind,length,mass\ncat,1.5,1200\ndog,-2.25,31\ncat,0.5,7\ndog,4,18\ncat,8.125,2\n"
 NUMBERS = [[1.5, 1200], [-2.25, 31], [0.5, 7], [4, 18], [8.125, 2]]
@@ -48,6 +50,12 @@ FORMS = {
     "R's row names": with_first_column("", "abcde")[1:],
     "pandas's names": with_first_column("", range(5)).replace("length,mass", "0,1"),
     "names": with_first_column("name", "abcde"),
+    "a fence": f"```csv\n{CLEAN}```\n",
+    "Markdown": "Here it is:\n\n"
+    + "".join(f"| {x.replace(',', ' | ')} |\n" for x in [LINES[0], ":--,--:,---", *LINES[1:]]),
+    "percentages": "kind,length,mass\ncat,150%,1200\ndog,-225 %,31\ncat,50%,7\ndog,400%,18\ncat,812.5%,2",
+    "dollars": 'kind,length,mass\ncat,$1.50,"$1,200"\ndog,($2.25),$31\ncat,$.5,7\ndog,$ 4,$18\ncat,$8.125,$2',
+    "euros": GERMAN.replace("\n", " €\n").replace("1200", "1.200,00"),
     "dates": with_first_column("seen", [f"0{day}.05.2020" for day in range(1, 6)]),
 }
 
@@ -86,7 +94,7 @@ def test_nothing_is_set_aside_silently(form, note):
         ("1,5\n2,25\n7,5", "two numbers or one.*--sep", {"sep": ";"}, [1.5]),
         ("x,400,410,420\na,3,1,2\nb,5,9,1", "row 1 .*--header or --no-header", {"header": True}, [3, 1, 2]),
         ("a,2020,b\n5,1,2\n3,4,7", "--header or --no-header", {"header": True}, [5, 1, 2]),
-        ("x,y\nin m,in kg\n1.5,2\n3,4\n5,6", "row 2, column 'x': 'in m' is not", {"skip_rows": 1}, [1.5, 2]),
+        ("x,y\nin m,in kg\n1.5,2\n3,4\n5,6", "row 2 .*a row of units", {"skip_rows": 1}, [1.5, 2]),
     ],
 )
 def test_a_doubt_names_the_flag_that_settles_it(text, message, settings, first_row):
@@ -107,11 +115,14 @@ def test_a_doubt_names_the_flag_that_settles_it(text, message, settings, first_r
         (CLEAN.replace("31", "#DIV/0!"), "row 3, column 'mass' has no finite"),
         ("a,b\n1.5,5-\n2,7-\n3,1\n", "row 2, column 'b': '5-' is not a number"),
         (CLEAN.replace("1200", "inf"), "row 2, column 'mass' has no finite"),
-        ("1.5,NA\n2,3\n4,5\n", "row 1, column 'column 2' has no finite"),
+        ("1.5,NA\n2,3\n4,5\n", "row 1, column 2 has no finite"),
         (CLEAN.replace(",31", ""), "row 3, column 'mass' has no finite"),
         (CLEAN.replace("1200", "1,200"), "row 2 has 4 cells, but the table has 3"),
         (CLEAN.replace("dog,4", '"dog,4'), "quotation mark"),
-        ("a,b\n1.5,5%\n2,7%\n", "row 2, column 'b': '5%' is not a number"),
+        ("a,b\n1.5,5%\n2,7\n", "row 3, column 'b': '7' is not in the unit of '5%'"),
+        ("a,b\n1.5,$5\n2,7 €\n", "'7 €' is not in the unit of '.5'"),
+        ("a;b\n1;1.200 €\n2;3.400 €\n", "may have decimals or thousands"),
+        (CLEAN.replace("mass\n", "mass\n-,(cm),m2\n"), "row 2 ..\\(cm\\)., .m2.. .*a row of units"),
         (GERMAN.replace("0,5", "0.5"), "'0.5' is not a number with the decimal mark ','"),
     ],
 )
@@ -155,6 +166,30 @@ def test_a_row_that_is_no_data_is_named_and_can_be_dropped(text, row):
     table = read_table(text, Hints(), Roles(drop_row=[row]))
     assert (table.features.tolist(), table.descriptions[table.labels]) == (NUMBERS, KINDS)
     assert f"dropped as asked: row {row}" in table.notes and str(row) not in table.descriptions["row"]
+
+
+@pytest.mark.parametrize("form", ["clean", "decimal commas", "German thousands", "blank rows"])
+def test_a_long_text_is_parsed_in_pieces(form, monkeypatch):
+    monkeypatch.setattr(text_format, "_PIECE", 1)
+    table = read_table(FORMS[form].replace("dog", '"d\no\ng"'), Hints(), Roles())
+    assert table.features.tolist() == NUMBERS
+    assert table.descriptions["kind"] == [kind.replace("dog", "d\no\ng") for kind in KINDS]
+    with pytest.raises(InputError, match="row 5 has 4 cells"):
+        read_table(CLEAN.replace("18", "1,8"), Hints(), Roles())
+
+
+def test_imputing_makes_up_no_row_and_hides_no_infinity():
+    assert read_table(CLEAN.replace("31", "NA"), Hints(), Roles(impute=True)).features[1, 1] == 12.5
+    with pytest.raises(InputError, match="row 7 has no numbers"):
+        read_table(CLEAN + "Source: a farm", Hints(), Roles(impute=True))
+    with pytest.raises(InputError, match=r"row 5, column 'mass'.*infinity"):
+        read_table(CLEAN.replace("31", "").replace("18", "inf"), Hints(), Roles(impute=True))
+
+
+def test_labels_that_differ_by_case_or_spaces_are_pointed_out():
+    table = read_table("kind,x\nT cell,1.5\nt  cell,2\nB,3\nB ,9\nC,4", Hints(), Roles("kind"))
+    assert "differ only by case or spaces: 'T cell', 't  cell'; 'B', 'B '." in table.notes[-1]
+    assert table.descriptions["kind"] == ["T cell", "t  cell", "B", "B", "C"]
 
 
 def test_average_can_be_a_label():

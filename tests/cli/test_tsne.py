@@ -1,18 +1,14 @@
 import csv
 import gzip
-import json
-import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 import symgraph as sg
-from symgraph.cli import main, pictures
-from symgraph.cli.tables.columns import Table
+from symgraph.cli import main
 from symgraph.manifold import TSNE
 
 
@@ -83,7 +79,7 @@ def test_standardizing_removes_the_units(blobs, capsys):
     np.testing.assert_array_equal(coordinates("a.tsne.csv"), coordinates("b.tsne.csv"))
     for name, is_lopsided in [("a", False), ("b", True)]:
         tsne(f"{name}.npy")
-        assert ("--standardize" in capsys.readouterr().err) == is_lopsided
+        assert ("column 2 has 100% of the variance" in capsys.readouterr().err) == is_lopsided
 
 
 RECORDS = np.random.default_rng(0).choice(np.arange(100_000, 1_000_000), 60, replace=False)
@@ -111,11 +107,11 @@ def test_record_numbers_are_copied_and_find_their_labels(blobs, name, place, cap
     assert f"{name!r} is an id" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("file", "column"), [("a.csv", "Akte"), ("a.npy", "3")])
+@pytest.mark.parametrize(("file", "column"), [("a.csv", "Akte"), ("a.npy", "column 3")])
 def test_it_asks_about_whole_numbers_that_would_swamp_the_rest(blobs, file, column, capsys):
     write_with_records(blobs[0], "Akte", 2)
     np.save("a.npy", np.insert(blobs[0], 2, RECORDS, axis=1))
-    with pytest.raises(SystemExit, match=f"record numbers, pass --ignore {column};.*--keep {column}"):
+    with pytest.raises(SystemExit, match=f"record numbers, pass --ignore '?{column}'?;.*--keep '?{column}"):
         tsne(file)
     for flags, count in [(["--ignore", column], 5), (["--keep", column], 6), (["--standardize"], 6)]:
         tsne(file, *flags)
@@ -135,40 +131,11 @@ def test_whole_numbers_that_are_measurements_stay_features(blobs, capsys):
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
 def test_private_results_stay_private(blobs):
     np.save("a.npy", blobs[0])
-    paths = [Path(f"a.tsne.{suffix}") for suffix in ("csv", "png", "html")]
+    paths = [Path(f"a.tsne.{suffix}") for suffix in ("csv", "png", "svg", "pdf", "html")]
     for path in paths:
         path.touch(0o600)
-    tsne("a.npy", "--html")
+    tsne("a.npy", "--html", "--svg", "--pdf")
     assert all(path.stat().st_size and path.stat().st_mode & 0o777 == 0o600 for path in paths)
-
-
-def test_labels_stay_text_everywhere(blobs, monkeypatch):
-    names = ["=1+1", "</script><b>x</b>", r"$\frac$", "_hidden", "007", "-1", "größe & co", "%{x}"]
-    with open("odd.csv", "w", newline="", encoding="utf-8") as file:
-        rows = ([names[k % 8], *row] for k, row in enumerate(blobs[0]))
-        csv.writer(file).writerows([["@name", *"abcde"], *rows])
-    figures, save = [], Figure.savefig
-    monkeypatch.setattr(Figure, "savefig", lambda *args, **kw: (figures.append(args[0]), save(*args, **kw)))
-    tsne("odd.csv", "--html")
-
-    assert saved("odd.tsne.csv")["'@name"][:8] == ["'=1+1", *names[1:]]
-    assert [text.get_text() for text in figures[0].legends[0].get_texts()] == sorted(names)
-    page = Path("odd.tsne.html").read_text("utf-8")
-    traces, _ = json.JSONDecoder().raw_decode(page, page.index("[", page.rindex("Plotly.newPlot(")))
-    assert "&lt;/script&gt;&lt;b&gt;x&lt;/b&gt;" in [trace["name"] for trace in traces]
-    assert "point: 5<br>@name: 007" in [text for trace in traces for text in trace["hovertext"]]
-    assert sum(len(trace["hovertext"]) for trace in traces) == 60
-    assert names[1] not in page and not re.search(r"<script[^>]* src=", page)
-
-
-def test_many_labels_share_a_grey_or_a_scale():
-    def series(labels):
-        return pictures.series_of(Table(np.zeros((len(labels), 1)), {"label": labels}, "label"))
-
-    assert [part.name for part in series(["10", "9", "-1"])] == ["-1", "9", "10"]
-    names = series([f"name {k}" for k in range(30)])
-    assert (len(names), names[0].name, sum(len(part.rows) for part in names)) == (21, "(10 more)", 30)
-    assert series([f"{k},5" for k in range(30)])[0].colour[3] == 3.5
 
 
 @pytest.mark.parametrize(
@@ -176,7 +143,7 @@ def test_many_labels_share_a_grey_or_a_scale():
     [
         (b"a,b\n1,2\n3,x\n5,6\n", [], "in.csv: row 3, column 'b'"),
         ("größe,b\n1,2\n3,4\n".encode("cp1252"), [], "--encoding cp1252"),
-        (b"PK\x03\x04...", [], "save the table as CSV"),
+        (b"PK\x03\x04...", [], "cannot be read as a workbook"),
         (idx(np.zeros((3, 2)))[:-1], [], r"shape \(3, 2\) has 18 bytes, not 17"),
         (b"a,b\n1,2\n", [], "at least 2 rows"),
         (b"a,b\n1,2\n3,4\n", ["-o", "in.csv"], "would overwrite in.csv"),

@@ -1,1 +1,1 @@
-"""Reading the tables and label files that users pass to `symgraph tsne`. The modules here need pandas."""
+"""Making sense of what a file holds: its layout, its numbers, and which columns are features."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -36,9 +37,18 @@ def is_record_number(name: str, values: Array) -> bool:
     return bool(_are_distinct(values) or values.min() >= _LONG)
 
 
-def suspects(features: Array, names: Sequence[str]) -> list[int]:
+def numbers_rows(values: Any, is_nameless: bool) -> bool:
+    """Whether the series is an index: it counts the rows, or holds distinct integers and has no name."""
+    if not (values.is_unique and (values % 1 == 0).all()):
+        return False
+    steps = values.diff().iloc[1:]
+    counts_up = ((steps == 1) | (steps == np.diff(values.index))).all()  # a dropped row leaves a gap
+    return is_nameless or bool(len(values) > 3 and counts_up)
+
+
+def suspects(features: Array, names: Sequence[str]) -> list[str]:
     """The columns whose values look like record numbers, and that vary more than all the others together."""
-    if len(features) < _FEWEST_TO_JUDGE:
+    if len(features) < _FEWEST_TO_JUDGE or not names:
         return []
     rows = sample(features)
     is_suspect = np.array(
@@ -49,7 +59,8 @@ def suspects(features: Array, names: Sequence[str]) -> list[int]:
     )
     variances = rescaled(rows).var(axis=0)
     rest = variances[~is_suspect].sum()
-    return [] if is_suspect.all() else np.flatnonzero(is_suspect & (variances > rest)).tolist()
+    found = np.flatnonzero(is_suspect & (variances > rest)).tolist()
+    return [] if is_suspect.all() else [names[k] for k in found]
 
 
 def _look_like_record_numbers(values: Array, size: int) -> bool:

@@ -5,9 +5,10 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from symgraph.cli.tables.columns import LABEL_NAME, Table, find_column, listed, unique
 from symgraph.cli.tables.identifiers import is_id_name
-from symgraph.cli.tables.layout import InputError, Row, is_number
+from symgraph.cli.tables.layout import Row
+from symgraph.cli.tables.numerals import is_number
+from symgraph.cli.tables.table import LABEL_NAME, InputError, Table, find_column, listed, unique
 
 _HEADING = re.compile(rf"(?i)({LABEL_NAME.pattern})(e?s)?|(.*[ _.])?(label|name|type)s?|group|species")
 
@@ -35,7 +36,7 @@ def labels_from(text: str, table: Table, chosen: str | None) -> tuple[str | None
     rows = rows if needs_blanks else filled
     has_header = _has_header(rows, table, chosen)
     headings = rows[0] if has_header else [""] * len(rows[0])
-    names = unique([heading or f"column {k + 1}" for k, heading in enumerate(headings)])
+    names = unique(headings)
     body = rows[1:] if has_header else rows
     columns = [
         _Column(name, [row[k] for row in body], has_header and not headings[k])

@@ -2,23 +2,18 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from statistics import mode
 
+from symgraph.cli.tables.numerals import MISSING, decimal_mark, is_number, is_word
+from symgraph.cli.tables.table import InputError
+
 Row = list[str]
 
-_FORMULA_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
-MISSING = {"", "na", "n/a", "nan", "null", "none", "-", "?", *_FORMULA_ERRORS}
 _SEPARATORS = ["\t", ";", "|", ",", " "]
-_SAMPLE_ROWS = 300
-_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,' \u00a0\u202f]*|[.,]\d+)([eE][-+]?\d+)?")
-
-
-class InputError(ValueError):
-    """The file cannot be read. The message names the cause and the remedy."""
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 300, 300_000
 
 
 @dataclass(frozen=True)
@@ -40,11 +35,6 @@ class Layout:
     has_header: bool
     rows_above: int  # above the first row of data, blank ones too
     lines_above: int  # the same, unless a cell holds a line break
-
-
-def is_number(cell: str) -> bool:
-    """Whether the cell is a number in some country's notation."""
-    return bool(_NUMBER.fullmatch(cell.strip()))
 
 
 def find_layout(text: str, hints: Hints, mentioned: list[str]) -> Layout:
@@ -70,20 +60,20 @@ def find_layout(text: str, hints: Hints, mentioned: list[str]) -> Layout:
         )
     names = first if has_header else [""] * width
     above = (number + 1, line) if has_header else (number, line - 1 - "".join(first).count("\n"))
-    return Layout(
-        separator, hints.decimal or _decimal_mark(body, separator), titles, names, has_header, *above
-    )
+    decimal = hints.decimal or decimal_mark((cell for row in body for cell in row), separator)
+    return Layout(separator, decimal, titles, names, has_header, *above)
 
 
-def _lines(text: str) -> Iterator[str]:
+def lines(text: str) -> Iterator[str]:
     return (match[0] for match in re.finditer(r".*\n|.+", text))
 
 
 def _sample(text: str, separator: str, skipped: int) -> list[tuple[int, int, Row]]:
     """The first rows that are not blank, each with its index and the number of its last line."""
-    reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines(text), delimiter=separator, skipinitialspace=True)
     rows = ((number, reader.line_num, [cell.strip() for cell in row]) for number, row in enumerate(reader))
-    found = list(islice((x for x in islice(rows, skipped, None) if any(x[2])), _SAMPLE_ROWS))
+    count = min(20 + _SAMPLE_CHARACTERS * text.count("\n") // (len(text) + 1), _SAMPLE_ROWS)  # fewer if long
+    found = list(islice((x for x in islice(rows, skipped, None) if any(x[2])), count))
     for _, _, row in found:
         if separator == " " and not row[-1]:
             row.pop()
@@ -131,7 +121,7 @@ def _is_header(number: int, first: Row, rest: list[Row], mentioned: list[str]) -
     above_numbers = [
         x for x, cells in zip(first, columns, strict=True) if 2 * sum(map(is_number, cells)) > len(cells)
     ]
-    words = [cell for cell in above_numbers if not is_number(cell) and cell.lower() not in MISSING]
+    words = [cell for cell in above_numbers if is_word(cell)]
     numbers = [cell for cell in above_numbers if is_number(cell)]
     if not numbers:
         return bool(words) or not any(map(is_number, first))
@@ -154,22 +144,3 @@ def _counts_up(row: Row) -> bool:
 
 def _may_be_one_column(rows: list[Row]) -> bool:
     return all(re.fullmatch(r"-?\d+(,\d+)?", ",".join(row)) for row in rows)
-
-
-def _decimal_mark(rows: list[Row], separator: str) -> str:
-    evidence: Counter[str] = Counter()
-    doubtful: dict[str, str] = {}
-    for cell in (cell for row in rows for cell in row if is_number(cell)):
-        if not (marks := re.findall("[.,]", cell)) or marks.count(marks[-1]) > 1:
-            continue
-        if len(marks) == 1 and re.fullmatch(r"\D?[1-9]\d{0,2}[.,]\d{3}", cell):
-            doubtful.setdefault(marks[0], cell)
-        else:
-            evidence[marks[-1]] += 1
-    if evidence:
-        return evidence.most_common(1)[0][0]
-    if cell := doubtful.get(",", "") or (doubtful.get(".", "") if separator == ";" else ""):
-        raise InputError(
-            f"{cell!r} may have decimals or thousands: pass the decimal mark, --decimal , or --decimal ."
-        )
-    return "."

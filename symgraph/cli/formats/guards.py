@@ -1,0 +1,52 @@
+"""Refusing files that are damaged or too large, and naming a library that is missing."""
+
+import io
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+from symgraph.cli.tables.table import InputError
+from symgraph.manifold.methods import available_bytes
+
+# Tables of counts compress up to about a hundredfold, and a run of one byte a thousandfold.
+_GREATEST_RATIO = 250
+_ALWAYS_ALLOWED = 100_000_000
+
+
+def size_limit(stored: int) -> int:
+    """The most bytes that a file of `stored` bytes may expand to."""
+    return min(max(_GREATEST_RATIO * stored, _ALWAYS_ALLOWED), available_bytes() // 2)
+
+
+def check_size(expanded: int, stored: int) -> None:
+    if expanded <= (limit := size_limit(stored)):
+        return
+    needs = f"it would take over {expanded / 1e6:,.0f} MB"
+    if limit < max(_GREATEST_RATIO * stored, _ALWAYS_ALLOWED):
+        raise InputError(f"{needs}, which is more than half of the free memory: map a part of it")
+    raise InputError(
+        f"{needs}, though the file has only {stored:,} bytes. If it is not damaged, unpack it or save it "
+        "without compression and without empty rows"
+    )
+
+
+def archive(content: bytes) -> zipfile.ZipFile:
+    """A zip file, if its members are of a reasonable size."""
+    with reading("a workbook or an .npz archive"):
+        result = zipfile.ZipFile(io.BytesIO(content))
+    check_size(sum(member.file_size for member in result.infolist()), len(content))
+    return result
+
+
+@contextmanager
+def reading(kind: str, library: str | None = None) -> Iterator[None]:
+    """Turn whatever a reader raises into an input error. `library` is one that we do not require."""
+    if library and find_spec(library) is None:
+        raise InputError(f"reading {kind} needs {library}. To install it, run:\n  pip install {library}")
+    try:
+        yield
+    except (InputError, ImportError):
+        raise
+    except Exception as error:  # a damaged file can raise anything
+        raise InputError(f"it cannot be read as {kind}, and may be damaged or cut short: {error}") from None
