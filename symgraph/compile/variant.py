@@ -10,6 +10,7 @@ from symgraph.compile.program import Axis
 from symgraph.compile.runtime_sizes import RuntimeSizes
 from symgraph.compile.settling import settled
 from symgraph.compile.size_classes import assign_size_classes
+from symgraph.compile.sized import rewrite_for_sizes
 from symgraph.graph.sizes import UNKNOWN, Operand
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import COMPLEX, Apply, Array, Variable
@@ -104,7 +105,9 @@ def lower_variant(
     for (x, axis), usual in varying.items():
         if usual and isinstance(length := leaves[x].shape[axis], Symbol):
             length.typical = usual
-    operands = infer(orders[1], leaves, sizes)
+    cells = [*(None for _ in rewritten.outputs), *rewritten.updates]
+    rewritten = rewritten.with_results(rewrite_for_sizes(rewritten.results, cells, leaves, sizes))
+    operands = infer(toposort(rewritten.results), leaves, sizes)
     _mark_batch(longest, leaves, operands, heuristics)
     supplied = {
         x: Stage(x.name or f"input_{n}", dtype_of(x), stage_shape(x, leaves[x].shape))

@@ -117,7 +117,12 @@ def known_shape(x: Variable) -> tuple[int | None, ...]:
 def _value(x: Variable, operands: Sequence[Operand], sizes: Sizes, is_needed: bool) -> Dim:
     if isinstance(x.op, Shape):
         return operands[0].shape[x.op.axis]
-    if not (is_needed and is_size_arithmetic(x)) or any(y.exact_value is UNKNOWN for y in operands):
+    return size_value(x, operands, sizes) if is_needed and is_size_arithmetic(x) else UNKNOWN
+
+
+def size_value(x: Variable, operands: Sequence[Operand], sizes: Sizes) -> Dim:
+    """The result of one step of arithmetic on sizes."""
+    if any(y.exact_value is UNKNOWN for y in operands):
         return UNKNOWN
     value = _ARITHMETIC[Cast if isinstance(x.op, Cast) else x.op](sizes, *(y.value for y in operands))
     return value if value is UNKNOWN else sizes.check_overflow(value, x.dtype)

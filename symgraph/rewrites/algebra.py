@@ -50,6 +50,28 @@ def constant_choice(out: Variable) -> Variable | None:
     )
 
 
+@rewrite(ops.Switch)
+def repeated_choice(out: Variable) -> Variable | None:
+    """switch(c, switch(c, x, 0), y) = switch(c, x, y), as when a gradient is masked twice."""
+    match out.inputs:
+        case [condition, Variable(op=ops.Switch, inputs=[inner, x, fill]), y] if inner is condition:
+            return None if fill.ndim else out.with_inputs([condition, x, y])
+    return None
+
+
+@rewrite(ops.And, ops.Or)
+def redundant_logic(out: Variable) -> Variable | None:
+    """x & x = x & true = x, and x | x = x | false = x. With the other constant, x does not matter."""
+    x, y = out.inputs
+    if x is y:
+        return x
+    if out.dtype != "bool":
+        return None
+    neutral = out.op is ops.And
+    ignored = other_than(not neutral, out)
+    return other_than(neutral, out) if ignored is None else filled_like(not neutral, ignored)
+
+
 @rewrite(ops.Mul)
 def times_one(out: Variable) -> Variable | None:
     """x * 1 = x."""

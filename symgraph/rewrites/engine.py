@@ -56,8 +56,11 @@ def apply_rules(node: Variable, phases: Sequence[Phase]) -> Variable | None:
     return None
 
 
-def run(outputs: Sequence[Variable], *phases: Phase) -> list[Variable]:
-    """`outputs` after CSE, constant folding and these phases' rules. A rule's result is rewritten too."""
+def run(outputs: Sequence[Variable], *phases: Phase, otherwise: Rule | None = None) -> list[Variable]:
+    """`outputs` after CSE, constant folding and these phases' rules. A rule's result is rewritten too.
+
+    `otherwise` is tried on each node that no rule matches.
+    """
     final: dict[Variable, Variable] = {}
     merged: dict[Hashable, Variable] = {}
     owners: dict[Hashable, Apply] = {}
@@ -80,6 +83,8 @@ def run(outputs: Sequence[Variable], *phases: Phase) -> list[Variable]:
             key = _key(rebuilt)
             if key not in merged and steps < _MAX_REWRITES_OF_A_NODE:
                 result = _fold_constants(rebuilt) or apply_rules(rebuilt, phases)
+                if result is None and otherwise:
+                    result = otherwise(rebuilt)
                 if result is not None:
                     pending[variable] = key, result
                     stack.append((result, steps + 1))

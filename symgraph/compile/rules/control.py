@@ -6,6 +6,7 @@ from functools import partial
 from symgraph.compile.lowering import At, Lowering, NodeRule, dtype_of, lowers
 from symgraph.compile.runtime_sizes import Deferred, RuntimeSymbol
 from symgraph.compile.settling import settled
+from symgraph.compile.sized import rewrite_for_sizes
 from symgraph.graph.sizes import RuleError
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import Apply, Constant, Op, Variable
@@ -60,6 +61,8 @@ class _ScanRule(NodeRule):
         has_runtime_sizes = body.has_varying_sizes or bool(outer.has_runtime_size)
         sizes, leaves = outer.sizes.for_body(), body.leaves([outer.operands[x] for x in node.inputs])
         roots = optimize(settled(substitute(self.op.roots, flags), leaves, sizes), has_runtime_sizes)
+        cells = [*(None for _ in node.outputs), *body.carries, *(None for _ in body.stops)]
+        roots = rewrite_for_sizes(roots, cells, leaves, sizes)
         self.values = dict(zip(node.outputs, roots, strict=False))
         self.updates = dict(zip(body.carries, roots[len(node.outputs) :], strict=False))
         self.stops = roots[len(roots) - len(body.stops) :]
