@@ -52,12 +52,14 @@ def _initializer(cls: Any) -> Callable[..., None]:
 
     def initialize(self: Any, *values: Any, **named: Any) -> None:
         state = self.__dict__
-        state.update(defaults)
-        state.update(zip(positional, values, strict=False), **named)
-        for name, factory in factories.items():
+        state |= defaults
+        if values:
+            state |= zip(positional, values)  # noqa: B905  (a keyword would double the cost)
+        state |= named
+        for name in factories:
             if name not in state:
-                state[name] = factory()
-        if state.keys() != names or len(values) > len(positional):
+                state[name] = factories[name]()
+        if len(state) != len(names) or len(values) > len(positional) or not names.issuperset(named):
             raise TypeError(f"{cls.__name__} has the fields {sorted(names)}, and the arguments do not fit")
         if finish:
             finish(self)

@@ -31,6 +31,8 @@ class Poly:
     lookups: tuple[Any, ...]  # the expressions that its `Lookup` atoms read
 
     def __add__(self, other: Size) -> Size:
+        if other == 0:
+            return self
         terms = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
@@ -167,9 +169,9 @@ def terms_of(size: Size) -> dict[Monomial, int]:
 
 
 def from_terms(terms: dict[Monomial, int]) -> Size:
-    kept = [(monomial, coefficient) for monomial, coefficient in terms.items() if coefficient]
+    kept = (terms if all(terms.values()) else {m: c for m, c in terms.items() if c}).items()
     if len(kept) <= 1:
-        monomial, coefficient = kept[0] if kept else ((), 0)
+        monomial, coefficient = next(iter(kept), ((), 0))
         if not monomial:
             return coefficient
         if len(monomial) == coefficient == 1:
@@ -338,7 +340,12 @@ def stride(size: Size, along: Index) -> Size | None:
         return 0
     terms: dict[Monomial, int] = {}
     for monomial, coefficient in terms_of(size).items():
-        if any(along in atom.free for atom in monomial):
+        if len(monomial) == 1:  # the usual case
+            if monomial[0] is along:
+                terms[()] = coefficient
+            elif along in monomial[0].free:
+                return None
+        elif any(along in atom.free for atom in monomial):
             others = tuple(atom for atom in monomial if atom is not along)
             if len(others) != len(monomial) - 1 or any(along in atom.free for atom in others):
                 return None
