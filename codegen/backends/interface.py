@@ -52,6 +52,17 @@ class Compiler(Backend, Protocol[Code]):
     def load(self, compilation: Compilation[Code], bindings: Bindings) -> Executable:
         """Make `compilation.code` callable from Python."""
 
+    def dispatcher(self, variants: Sequence[Executable]) -> Callable[..., Any]:
+        """An entry that runs the first of these to fit its arguments."""
+        return partial(first_that_fits, [x.entry for x in variants])
+
+
+def first_that_fits(entries: list[Callable[..., Any]], *arguments: Any) -> Any:
+    for entry in entries:
+        if (result := entry(*arguments)) is not None:
+            return result
+    return None
+
 
 @record
 class Compilation(Generic[Code]):

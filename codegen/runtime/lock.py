@@ -21,12 +21,17 @@ if hasattr(os, "register_at_fork"):
 @contextmanager
 def compiling(interned: Mapping[Any, Any] | None = None) -> Iterator[None]:
     """Stages must be built and compiled inside this block. `interned` resumes an earlier compilation."""
-    with COMPILE_LOCK, interning.compilation(interned or {}):
-        # Nearly all that a compilation makes lives until its end, so collecting meanwhile frees little.
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
+    with COMPILE_LOCK, collector_paused(), interning.compilation(interned or {}):
+        yield
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Nearly all that a compilation makes lives until its end, so collecting meanwhile frees little."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -49,13 +49,15 @@ def program_for(
 ) -> Program:
     """`varying` has the axes that were declared symbolic, with their usual lengths."""
     from symgraph_codegen.backends.interface import Compiler
+    from symgraph_codegen.runtime.lock import collector_paused
 
     if profile and not backend.can_profile:
         raise ValueError(f'profile=True times native kernels, so it needs mode="llvm", not {backend.name!r}')
     if isinstance(backend, Compiler):
-        from symgraph.compile.native import NativeProgram
+        with collector_paused():
+            from symgraph.compile.native import NativeProgram
 
-        return NativeProgram(backend, definition, single_output, varying, profile)
+            return NativeProgram(backend, definition, single_output, varying, profile)
     from symgraph.compile.evaluator import NumpyProgram
 
     return NumpyProgram(definition, single_output)

@@ -1,7 +1,6 @@
 """The compiled modes: choosing, or compiling, the variant that fits a call."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,9 @@ from symgraph.graph.traversal import leaves
 from symgraph.graph.variable import Array, Variable
 from symgraph.rewrites import optimize
 from symgraph_codegen import target
-from symgraph_codegen.backends.interface import Bindings, Compilation, Compiler, Executable
+from symgraph_codegen.backends.interface import Bindings, Compilation, Compiler, Executable, first_that_fits
 from symgraph_codegen.options import Options
-from symgraph_codegen.runtime.lock import COMPILE_LOCK, compiling
+from symgraph_codegen.runtime.lock import COMPILE_LOCK, collector_paused, compiling
 
 MAX_VARIANTS = 64  # past this, the oldest is dropped
 _MAX_ATTEMPTS = 200  # of one call to find a variant that fits
@@ -56,8 +55,8 @@ class NativeProgram(Program):
 
     @property
     def fast_entry(self) -> Callable[..., Any]:
-        entries = [x.entry for x in self.variants]
-        return entries[0] if len(entries) == 1 else partial(_first_that_fits, entries)
+        variants = self.variants
+        return variants[0].entry if len(variants) == 1 else self.backend.dispatcher(variants)
 
     @property
     def executables(self) -> list[Executable]:
@@ -75,9 +74,9 @@ class NativeProgram(Program):
         # Other threads may compile variants, or change the shapes of shared variables, between attempts.
         for _ in range(_MAX_ATTEMPTS):
             known = self.variants
-            if (result := _first_that_fits([x.entry for x in known], *arguments)) is not None:
+            if (result := first_that_fits([x.entry for x in known], *arguments)) is not None:
                 return result
-            with COMPILE_LOCK:
+            with COMPILE_LOCK, collector_paused():
                 if self._repair_storage(arguments) or self.variants is not known:
                     continue
                 arrays = self._arrays(arguments)
@@ -136,10 +135,3 @@ class NativeProgram(Program):
                     variable.storage.replace(array, aligned_copy(converted_for(variable, array)))
                     repaired = True
         return repaired
-
-
-def _first_that_fits(entries: list[Callable[..., Any]], *arguments: Any) -> Any:
-    for entry in entries:
-        if (result := entry(*arguments)) is not None:
-            return result
-    return None

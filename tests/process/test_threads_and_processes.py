@@ -44,7 +44,7 @@ def test_many_threads_compile_and_call_while_the_pool_is_resized():
 @pytest.mark.parametrize("mode", ["llvm", "numba"])
 def test_threads_that_all_miss_together_share_each_compilation(mode, monkeypatch):
     """Without a GIL they do miss together. Barriers bring that about here."""
-    x, misses, first_that_fits = T.dvector(), threading.local(), native._first_that_fits
+    x, misses, first_that_fits = T.dvector(), threading.local(), native.first_that_fits
     f, together = sg.function([x], x.sum(), mode), threading.Barrier(12)
 
     def wait_for_the_others(entries, *arguments):
@@ -54,7 +54,7 @@ def test_threads_that_all_miss_together_share_each_compilation(mode, monkeypatch
             together.wait(120)
         return result
 
-    monkeypatch.setattr(native, "_first_that_fits", wait_for_the_others)
+    monkeypatch.setattr(native, "first_that_fits", wait_for_the_others)
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(f, map(np.ones, range(20, 32)))) == list(range(20, 32))
     assert f.stats.variants == 2

@@ -6,7 +6,7 @@ A hit in the cache skips the scheduler and the emitter, so those are imported on
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from symgraph_codegen.backends.llvm.builder import Module
 from symgraph_codegen.backends.llvm.linker import RUNTIME, Linker, ObjectCode
 from symgraph_codegen.backends.llvm.matmul.builtin import BUILTIN
 from symgraph_codegen.backends.llvm.threads import POOL, ThreadSettings
-from symgraph_codegen.backends.llvm.wrapper import Linked, Wrapper
+from symgraph_codegen.backends.llvm.wrapper import Dispatcher, Linked, Wrapper
 from symgraph_codegen.ir.expr import Expr
 from symgraph_codegen.ir.fingerprint import Fingerprint
 from symgraph_codegen.runtime.lock import COMPILE_LOCK, compiling
@@ -58,6 +58,12 @@ class LlvmBackend(Compiler[Module]):
 
     def load(self, compilation: Compilation[Module], bindings: Bindings) -> Executable:
         return LlvmExecutable(self, compilation, bindings)
+
+    def dispatcher(self, variants: Sequence[Executable]) -> Callable[..., Any]:
+        """In Python, trying one variant would take as long as a small step."""
+        ours = cast(Sequence[LlvmExecutable], variants)
+        owner = Dispatcher([x.wrapper for x in ours])
+        return cpython.builtin_function(ours[0].dispatch_address, owner.method, owner)
 
 
 class _Binary(NamedTuple):
@@ -151,6 +157,7 @@ class LlvmExecutable(Executable):
         )
         self.wrapper = wrapper = Wrapper(compilation, bindings, linked, self.spare, backend.threads)
         self._entry = cpython.builtin_function(linker.routine("entry"), wrapper.method, wrapper)
+        self.dispatch_address = linker.routine("dispatch")
 
     @property
     def entry(self) -> Callable[..., Any]:

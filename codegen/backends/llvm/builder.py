@@ -397,8 +397,15 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, start: Value | int, stop: Value | int, step: Value | int = 1, carried: Sequence[Value] = ()
+        self,
+        start: Value | int,
+        stop: Value | int,
+        step: Value | int = 1,
+        carried: Sequence[Value] = (),
+        *,
+        is_opaque: bool = False,
     ) -> Iterator[Iteration]:
+        """LLVM does not recognise an opaque loop's counter, and so skips loop strength reduction."""
         body, done, before = self.label("loop"), self.label("done"), self.block
         surely_runs = isinstance(start, int) and isinstance(stop, int) and start < stop
         if surely_runs:
@@ -409,9 +416,10 @@ class Builder:
         phis = self.cut()
         initial = [constant(start) if isinstance(start, int) else start, *carried]
         current = [Value(f"%{self.label('p')}", value.dtype, value.lanes) for value in initial]
-        iteration = Iteration(current[0], current[1:])
+        counter = self.emit(f"freeze {current[0]}", current[0].dtype) if is_opaque else current[0]
+        iteration = Iteration(counter, current[1:])
         yield iteration
-        following = [self.op("add nsw", current[0], step), *iteration.carried]
+        following = [self.op("add nsw", counter, step), *iteration.carried]
         more = self.compare(following[0], "slt", stop)
         self.branch(self.all(more, self.negate(iteration.stop)) if iteration.stop else more, body, done)
         merges = [

@@ -160,7 +160,9 @@ class KernelEmitter(ValueEmitter):
         reset = {s.register for s in inside if isinstance(s, loops.Reset)}
         changed = dict.fromkeys(s.register for s in inside if isinstance(s, loops.Accumulate))
         carried = [register for register in changed if register in self.registers and register not in reset]
-        with self.level(), self.b.loop(first, last, step, [self.registers[r] for r in carried]) as iteration:
+        initial = [self.registers[register] for register in carried]
+        # Offsets are already hoisted and shared, so strength reduction gains 1%, for a third of LLVM's time.
+        with self.level(), self.b.loop(first, last, step, initial, is_opaque=True) as iteration:
             self.registers.update(zip(carried, iteration.carried, strict=True))
             mask = self.b.first_lanes(self.b.sub(last, iteration.counter), loop.lanes) if masked else None
             self._body(loop, iteration.counter, mask)

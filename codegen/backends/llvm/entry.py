@@ -21,7 +21,7 @@ from symgraph_codegen.backends.llvm.builder import (
     Value,
     constant,
 )
-from symgraph_codegen.backends.llvm.wrapper import Header, InputRow, OutputRow, Wrapper
+from symgraph_codegen.backends.llvm.wrapper import Dispatcher, Header, InputRow, OutputRow, Wrapper
 from symgraph_codegen.dtypes import BOOL, INT8, INT16, INT32, INT64, DType
 from symgraph_codegen.runtime.memory import Workspace
 
@@ -37,7 +37,7 @@ def define_entry(module: Module) -> None:
         define(module)
     for function in module.functions.values():
         function.is_cold = True  # the pool and the hooks spend their time in atomic operations and in Python
-    for define in (_define_overlaps, _define_run, _define_entry):
+    for define in (_define_overlaps, _define_run, _define_entry, _define_dispatch):
         define(module)
 
 
@@ -140,6 +140,20 @@ def _define_entry(module: Module) -> None:
     with b.loop(0, state_count) as kept:
         b.call("Py_DecRef", VOID, b.pointer_at(held, kept.counter))
     b.ret(result)
+
+
+def _define_dispatch(module: Module) -> None:
+    """The entry of several variants, whose `self` is a `Dispatcher`. It runs the first that fits."""
+    b = module.function("dispatch", POINTER, dispatcher=POINTER, arguments=POINTER, count=INT64)
+    (dispatcher, arguments, count), none = b.parameters, module.address_of("python_none")
+    wrappers = _field(b, dispatcher, cpython.slot_offset(Dispatcher, "wrappers"))
+    with b.loop(0, b.call("PyList_Size", INT64, wrappers)) as each:
+        result = b.call(
+            "entry", POINTER, b.pointer_at(_list_items(b, wrappers), each.counter), arguments, count
+        )
+        b.return_if(b.compare(result, "ne", none), result)
+        b.call("Py_DecRef", VOID, none)
+    b.ret(_owned(b, none))
 
 
 def _following(b: Builder, row: Value) -> Value:

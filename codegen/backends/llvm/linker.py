@@ -12,7 +12,7 @@ from symgraph_codegen.runtime.cache import DiskCache
 from symgraph_codegen.runtime.routines import routine_address, special_function_address
 from symgraph_codegen.target import Target
 
-RUNTIME = ("entry", "pool_worker")
+RUNTIME = ("entry", "dispatch", "pool_worker")
 CALLBACKS = ("callback.density", "callback.transform", "callback.release")
 
 _loaded: dict[tuple[tuple[str, ...], Target], Any] = {}

@@ -153,5 +153,14 @@ class Wrapper:
         self.guard_pages.leave(hooks)
 
 
+class Dispatcher:
+    """The `self` of the native entry that tries several variants."""
+
+    __slots__ = ("method", "wrappers")
+
+    def __init__(self, wrappers: list[Wrapper]) -> None:
+        self.wrappers, self.method = wrappers, cpython.MethodDefinition()
+
+
 def _words_at(address: int) -> Iterator[int]:
     return (ctypes.c_int64.from_address(address + 8 * position).value for position in itertools.count())
