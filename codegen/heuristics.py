@@ -171,7 +171,7 @@ class Heuristics:
     long_call_work: int = 1 << 22  # in a call with this much work, minor functions are compiled as `optnone`
     cold_share: float = 0.002  # a kernel with less than this share of the work is minor
     max_optimized_slots: int = 200  # with more, the code that places them is `optnone`: LLVM is superlinear
-    min_shared_statements: int = 64  # that equal kernels must save by sharing a function
+    min_shared_statements: int = 48  # that equal nests must save, to be cut out of their kernels and called
     prefetched_bytes: int = 2 << 20  # an array this large misses the second-level cache, so loads prefetch
     prefetch_distance: int = 4096  # in bytes
     min_module_text: int = 8000  # characters; each module that is split off costs LLVM a few milliseconds

@@ -1,7 +1,8 @@
 """A text that two programs share only if the same machine code runs both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 from symgraph_codegen.dtypes import DType
@@ -10,6 +11,7 @@ from symgraph_codegen.ir.sizes import Atom, Poly, Symbol
 from symgraph_codegen.ir.stages import Program
 
 _LABELS = ("name", "origin")  # these are for people, and never reach the code
+_PLAIN = {type(None), bool, int, float, str}
 
 
 class Fingerprint:
@@ -17,46 +19,66 @@ class Fingerprint:
 
     def __init__(self, *parts: Any) -> None:
         """`parts` are a signature and its program, or statements of the loop tree."""
-        self.numbers: dict[Any, int] = {}
-        self.lines: list[str] = []
+        self.references: dict[int, tuple[int]] = {}  # by each object's id: the position of its line
+        self.lines: list[Any] = []  # each object's type and fields
         self.functions: list[Callable[..., Any]] = []  # cached code refers to these by their positions
         self.symbols: list[Atom] = []  # and to these
-        self.text = "\n".join([self._show(parts), *self.lines])
+        self.text = repr([self._each(parts), self.lines])
 
-    def _show(self, x: Any) -> str:
-        if x is None or isinstance(x, int | float | str | DType):
-            return repr(x)
-        if isinstance(x, tuple | list):
-            return f"[{','.join(map(self._show, x))}]"
-        if isinstance(x, dict):
-            return self._show(list(x.items()))
-        if id(x) not in self.numbers:
-            for part in self._parts(x):  # these go first, so that the recursion stays shallow
-                self._show(part)
-            self.numbers[id(x)] = len(self.numbers)
-            self.lines.append(f"{self.numbers[id(x)]}={type(x).__name__}{self._show(self._fields(x))}")
-        return f"#{self.numbers[id(x)]}"
+    def _each(self, items: Iterable[Any]) -> list[Any]:
+        known = self.references
+        return [x if type(x) in _PLAIN else known.get(id(x)) or self._show(x) for x in items]
 
-    def _parts(self, x: Any) -> list[Any]:
-        if isinstance(x, Program):
-            return x.stages
-        return postorder([x], self)[:-1] if isinstance(x, Expr) else []
+    def _show(self, x: Any) -> Any:
+        """What stands for a value that has no line yet."""
+        kind = type(x)
+        if kind is Expr:
+            for part in postorder(x.children, self):  # these go first, so that the recursion stays shallow
+                self._define(part)
+        elif kind is DType:
+            return x.name
+        elif isinstance(x, tuple | list):
+            return self._each(x)
+        elif isinstance(x, dict):
+            return self._each(x.items())
+        elif isinstance(x, int | float | str):
+            return x
+        elif kind is Program:
+            self._each(x.stages)
+        return self._define(x)
+
+    def _define(self, x: Any) -> tuple[int]:
+        reference = self.references[id(x)] = (len(self.lines),)
+        self.lines.append(line := [type(x).__name__])
+        line += self._fields(x)
+        return reference
 
     def __contains__(self, x: object) -> bool:
-        return id(x) in self.numbers
+        return id(x) in self.references
 
-    def _fields(self, x: Any) -> Any:
-        if isinstance(x, Expr):
-            return x.op, x.dtype, x.args, x.source, x.at
+    def _fields(self, x: Any) -> list[Any]:
+        kind: Any = type(x)
+        if kind is Expr:
+            return [x.op, x.dtype.name, self._each(x.args), *self._each((x.source, *x.at))]
         if isinstance(x, Atom):
             self.symbols.append(x)
-            # A front end may subclass Symbol, but what it adds never reaches the code.
-            kind = Symbol if isinstance(x, Symbol) else type(x)
-            return [getattr(x, field) for field in kind.__slots__ if field not in _LABELS]
-        if isinstance(x, Poly):
-            return x.terms
-        if is_dataclass(x):
-            return [getattr(x, field.name) for field in fields(x) if field.name not in _LABELS]
-        assert callable(x)
-        self.functions.append(x)
+        elif isinstance(x, Poly):
+            return self._each(x.terms.items())
+        if (names := field_names(kind)) is None:
+            assert callable(x)
+            self.functions.append(x)
+            return []
+        return self._each([getattr(x, name) for name in names])
+
+
+@cache
+def field_names(kind: Any) -> Sequence[str] | None:
+    """Those that the code depends on, or None for a type that is not of the IR."""
+    if issubclass(kind, Atom):
+        # A front end may subclass Symbol, but what it adds never reaches the code.
+        names = (Symbol if issubclass(kind, Symbol) else kind).__slots__
+    elif is_dataclass(kind):
+        names = [x.name for x in fields(kind)]
+    else:
         return None
+    return [name for name in names if name not in _LABELS]

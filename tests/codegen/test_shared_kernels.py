@@ -10,7 +10,7 @@ import symgraph.tensor as T
 
 
 def kernel_functions(f):
-    return len(re.findall(r"define void @k\d+\(", f.explain("source")))
+    return len(re.findall(r"define void @k[\d_]+\(", f.explain("source")))
 
 
 @pytest.mark.parametrize("rows", [3, 700], ids=["on one thread", "in chunks"])
@@ -40,3 +40,19 @@ def test_kernels_that_differ_in_a_size_or_a_constant_are_kept_apart(rng):
     f = sg.function([sg.In(x, symbolic_axes=[0]) for x in xs], outputs, "llvm")
     for found, x, shift in zip(f(*given), given, shifts, strict=True):
         np.testing.assert_allclose(found, chain(x, shift, np.tanh, W.get_value()), atol=1e-9)
+
+
+def test_like_nests_share_a_function_wherever_they_are_in_an_array(rng):
+    """Each step reads two rows, one from each end, so only the distance between those sets steps apart."""
+    x, values = T.tensor("float64", shape=(64, 9)), rng.normal(size=(64, 9))
+
+    def steps(x, m):
+        h, sums = x[0], []
+        for n in range(40):
+            h = m.tanh(h[::-1] + x[n] - x[n + 1 + n % 7 // 6])
+            sums.append(m.sum(h * x[n]) + m.sum(x[n, ::2]))
+        return m.stack(sums)
+
+    f = sg.function([x], steps(x, T), "llvm")
+    np.testing.assert_allclose(f(values), steps(values, np), atol=1e-9)
+    assert f.explain("source").count("@set_operands") > 0 and kernel_functions(f) < 30

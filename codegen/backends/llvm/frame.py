@@ -1,6 +1,6 @@
 """The frame: 64-bit words on the program's stack, through which its kernels get their operands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from symgraph_codegen.ir.loops import Buffer, Loops
@@ -34,10 +34,11 @@ class Frame:
         self.size += count
 
     @contextmanager
-    def as_operands(self, buffers: Sequence[Buffer]) -> Iterator[None]:
-        """Code that is emitted inside the block finds these buffers through the operands' words."""
-        own = {buffer: self.buffers[buffer] for buffer in buffers}
-        self.buffers |= {buffer: (word, 0) for buffer, word in zip(buffers, self.operands, strict=False)}
+    def as_operands(self, starts: Mapping[Buffer, int]) -> Iterator[None]:
+        """Code that is emitted inside the block finds these elements at the operands' words."""
+        own = {buffer: self.buffers[buffer] for buffer in starts}
+        for (buffer, start), word in zip(starts.items(), self.operands, strict=False):
+            self.buffers[buffer] = word, -start * buffer.dtype.itemsize
         yield
         self.buffers |= own
 

@@ -1,7 +1,7 @@
 """The two functions of the C ABI. `program` runs the kernels, with the loops and checks around them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 
 from symgraph_codegen.backends.interface import Compilation
@@ -20,7 +20,7 @@ from symgraph_codegen.backends.llvm.builder import (
 )
 from symgraph_codegen.backends.llvm.emitter import KernelEmitter
 from symgraph_codegen.backends.llvm.frame import Frame
-from symgraph_codegen.backends.llvm.sharing import find_copies
+from symgraph_codegen.backends.llvm.sharing import share_functions
 from symgraph_codegen.backends.llvm.timing import timed_parts, timing
 from symgraph_codegen.backends.llvm.values import ValueEmitter
 from symgraph_codegen.dtypes import BOOL, INT8, INT64
@@ -32,6 +32,7 @@ from symgraph_codegen.ir.stages import PASSED
 from symgraph_codegen.target import Target
 
 _PARAMETERS = dict.fromkeys(["sizes", "inputs", "outputs", "state", "workspace", "hooks", "report"], POINTER)
+_SET_OPERANDS = "set_operands"
 
 
 def emit_module(compilation: Compilation[Module], target: Target) -> Module:
@@ -43,14 +44,18 @@ def emit_module(compilation: Compilation[Module], target: Target) -> Module:
     whole = tree.work if isinstance(tree.work, int) else 0
     is_long_call = whole >= target.heuristics.long_call_work
     once = list(_top_level(tree.body))
-    if is_long_call or len(tree.slots) > target.heuristics.max_optimized_slots:
+    if (
+        is_long_call
+        or max(len(tree.slots), len(emitter.sharing.copies)) > target.heuristics.max_optimized_slots
+    ):
         module.functions["compute_sizes"].is_cold = True
         module.functions["program"].is_cold = not any(isinstance(x, loops.Loop) for x in once)
     if is_long_call:
         work, at_top = Counter[str](), set(map(id, once))
         for kernel in loops.walk(tree.body):
             if isinstance(kernel, loops.Kernel) and not kernel.inline:
-                work[emitter.function_of(kernel)] += estimate(kernel.work) if id(kernel) in at_top else whole
+                for name in set(map(emitter.sharing.function_of, emitter.sharing.parts_of(kernel))):
+                    work[name] += estimate(kernel.work) if id(kernel) in at_top else whole
         for name, total in work.items():
             module.functions[name].is_cold = total < target.heuristics.cold_share * whole
     return module
@@ -83,8 +88,8 @@ class _ProgramEmitter(KernelEmitter):
         self.call_numbers = {id(call): number for number, call in enumerate(calls)}
         self.timed_rows = {id(statement): row for row, statement in enumerate(timed)}
         self.resizing = {id(x) for x in loops.resizing_statements(self.tree.body)}
-        self.copies = find_copies(self.tree.body, b.target.heuristics)
-        frame.reserve_operands(max((len(x.buffers) for x in self.copies.values()), default=0))
+        self.sharing = share_functions(self.tree.body, b.target.heuristics)
+        frame.reserve_operands(max((len(x.operands) for x in self.sharing.copies.values()), default=0))
         self.flushing: bool | None = None  # the float mode that the code so far has surely set
         self.stopped: list[Value] = []  # a flag for each enclosing loop that can end early
         self.exits: dict[str, int] = {}  # each block that jumps to the end, and its status
@@ -245,22 +250,26 @@ class _ProgramEmitter(KernelEmitter):
             float_mode.set_mode(self.b, self.scratch, mode)
 
     def _kernel(self, kernel: loops.Kernel) -> None:
-        b, words = self.b, self.frame_pointer
         self._set_flushing(kernel.flush_denormals)
         if kernel.inline:
             self.statements(kernel.body)
             return
-        name, copy = self.function_of(kernel), self.copies.get(kernel.name)
+        for part in self.sharing.parts_of(kernel):
+            self._call_kernel(part)
+
+    def _call_kernel(self, kernel: loops.Kernel) -> None:
+        b, words = self.b, self.frame_pointer
+        name, copy = self.sharing.function_of(kernel), self.sharing.copies.get(kernel.name)
         if name == kernel.name:
             inner = b.module.function(name, VOID, frame=POINTER, chunk=INT64, worker=INT64)
             emitter = KernelEmitter(inner, self.frame, inner.parameters[0])
             emitter.bind(CHUNK, inner.parameters[1])
             emitter.bind(WORKER, inner.parameters[2])
-            with self.frame.as_operands(copy.buffers if copy else []):
+            with self.frame.as_operands(copy.operands if copy else {}):
                 emitter.statements(kernel.body)
             inner.ret()
-        if copy and copy.buffers:
-            self._set_operands(kernel.name, copy.buffers)
+        if copy and copy.operands:
+            self._set_operands(kernel.name, copy.operands)
         polls = any(isinstance(statement, loops.Poll) for statement in loops.walk(kernel.body))
         if kernel.chunks == 1:
             b.call(name, VOID, words, 0, 0)
@@ -270,19 +279,26 @@ class _ProgramEmitter(KernelEmitter):
         if polls:  # a cancelled kernel has returned with its work unfinished
             self._exit_if(self.is_cancelled(0, 0), Status.CANCELLED)
 
-    def function_of(self, kernel: loops.Kernel) -> str:
-        return self.copies[kernel.name].original.name if kernel.name in self.copies else kernel.name
+    def _set_operands(self, name: str, operands: Mapping[loops.Buffer, int]) -> None:
+        """A call with a table of words and offsets, which LLVM compiles sooner than a store for each."""
+        entries: list[int] = []
+        for buffer, start in operands.items():
+            word, offset = self.frame.buffers[buffer]
+            entries += word, offset + start * buffer.dtype.itemsize
+        if _SET_OPERANDS not in self.b.module.functions:
+            _define_set_operands(self.b.module, self.frame)
+        table = self.b.module.table(f"{name}.operands", entries)
+        self.b.call(_SET_OPERANDS, VOID, self.frame_pointer, table, len(operands))
 
-    def _set_operands(self, name: str, buffers: Sequence[loops.Buffer]) -> None:
-        """A loop over a table of words and offsets, which LLVM compiles far sooner than a store for each."""
-        b, words = self.b, self.frame_pointer
-        table = b.module.table(
-            f"{name}.operands", [x for buffer in buffers for x in self.frame.buffers[buffer]]
-        )
-        with b.loop(0, len(buffers)) as each:
-            entry = b.element(table, b.mul(each.counter, 2))
-            address = b.element(b.pointer_at(words, b.item(entry, 0)), b.item(entry, 1), INT8)
-            b.set_item(words, b.add(each.counter, self.frame.operands.start), address)
+
+def _define_set_operands(module: Module, frame: Frame) -> None:
+    b = module.function(_SET_OPERANDS, VOID, frame=POINTER, table=POINTER, count=INT64)
+    words, table, count = b.parameters
+    with b.loop(0, count) as each:
+        entry = b.element(table, b.mul(each.counter, 2))
+        address = b.element(b.pointer_at(words, b.item(entry, 0)), b.item(entry, 1), INT8)
+        b.set_item(words, b.add(each.counter, frame.operands.start), address)
+    b.ret()
 
 
 def _can_stop(body: Sequence[Statement]) -> bool:
