@@ -14,7 +14,6 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "pretrained"))
 
-import bert
 import finetune
 import gpt2
 import hub
@@ -45,8 +44,7 @@ def check_bert():
     )
     encodings = AutoModel.from_pretrained(name).eval()(**batch).last_hidden_state
     theirs = torch.nn.functional.normalize((encodings * batch["attention_mask"][..., None]).sum(1))
-    folder = hub.folder_of(name, "tokenizer.json")
-    yield "embeddings", search.embedded(bert.load(folder), hub.tokenizer_in(folder), texts), theirs
+    yield "embeddings", search.embedded(hub.folder_of(name, "tokenizer.json"), texts), theirs
 
 
 def check_gpt2():

@@ -60,7 +60,7 @@ def train(options, paths, run_dir):
 
     def batches(rows):
         parts = np.array_split(rows, -(-len(rows) // options.batch_size))  # of nearly equal sizes
-        return ((as_input(pixels[part]), labels[part]) for part in parts)
+        return ((as_input(pixels[part]), classes[labels[part]]) for part in parts)
 
     net = resnet.load(hub.folder_of(options.model), len(classes))
     net.classes = classes.tolist()

@@ -53,6 +53,8 @@ def load(folder):
     config = json.loads((folder / "config.json").read_bytes())
     if (config.get("model_type"), config.get("activation_function")) != ("gpt2", "gelu_new"):
         raise ValueError(f"{folder} does not hold a GPT-2 model")
+    if config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True):
+        raise ValueError(f"the model in {folder} scales its attention in another way than GPT-2 does")
     keys = ["vocab_size", "n_positions", "n_embd", "n_head", "n_layer", "layer_norm_epsilon"]
     net = GPT2(*(config[key] for key in keys), init="zeros")  # it need not draw what is replaced
     # The matrices of its blocks are stored as (inputs, outputs), unlike those of PyTorch's Linear.

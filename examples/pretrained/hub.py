@@ -16,10 +16,19 @@ def folder_of(model, *files):
     return Path(snapshot_download(str(model), allow_patterns=[*weights, "config.json", *files]))
 
 
-def tokenizer_in(folder):
-    from tokenizers import Tokenizer
+def tokenizer_in(folder, longest=None):
+    """With `longest`, it cuts a text at that many tokens, and pads the texts of a batch to one length."""
+    import tokenizers
 
-    return Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8"))
+    if hasattr(tokenizer, "compile"):
+        if longest:
+            tokenizer.truncation, tokenizer.padding = tokenizers.Truncation(longest), tokenizers.Padding()
+        return tokenizer.compile()
+    if longest:  # before release 1.0, which transformers does not take yet
+        tokenizer.enable_truncation(longest)
+        tokenizer.enable_padding()
+    return tokenizer
 
 
 def printable(text):

@@ -23,10 +23,10 @@ SENTENCES = [
 LONGEST = 256  # tokens; the model's authors cut a text there
 
 
-def embedded(net, tokenizer, texts, batch_size=32):
+def embedded(folder, texts, batch_size=32):
     """A unit vector for each text. Texts of like length share a batch, so that it has little padding."""
-    tokenizer.enable_truncation(min(LONGEST, net.positions.length))
-    tokenizer.enable_padding()
+    net = bert.load(folder)
+    tokenizer = hub.tokenizer_in(folder, longest=min(LONGEST, net.positions.length))
     order = np.argsort([len(text) for text in texts])
     vectors = np.empty((len(texts), net.words.size), "float32")
     for start in range(0, len(texts), batch_size):
@@ -50,8 +50,7 @@ def main():
     lines = options.lines.read_text("utf-8-sig").splitlines() if options.lines else SENTENCES
     if not (lines := [line.strip() for line in lines if line.strip()]):
         raise ValueError(f"{options.lines} has no text")
-    folder = hub.folder_of(options.model, "tokenizer.json")
-    vectors = embedded(bert.load(folder), hub.tokenizer_in(folder), lines + options.queries)
+    vectors = embedded(hub.folder_of(options.model, "tokenizer.json"), lines + options.queries)
     for query, vector in zip(options.queries, vectors[len(lines) :], strict=True):
         print(query)
         similarities = vectors[: len(lines)] @ vector

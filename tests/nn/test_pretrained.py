@@ -86,6 +86,9 @@ def test_fine_tuning_learns_two_colours_and_resumes(run, example, tmp_path):
     (saved,) = tmp_path.glob("runs/*/net.safetensors")
     net, before = nn.load(saved), example("resnet").load(MODELS / "resnet")
     assert net.classes == ["blue", "red"] and (net.conv1.W.get_value() == before.conv1.W.get_value()).all()
+    (tmp_path / "photos/blue").rename(tmp_path / "photos/teal")  # which now sorts second
+    with pytest.raises(SystemExit, match="the net's classes are 'blue', 'red'"):
+        run(*arguments, "--epochs", 13, "--run-dir", saved.parent)
     (tmp_path / "photos/red/9.png").write_text("no picture")
     with pytest.raises(SystemExit, match=r"cannot read .*9.png"):
         run(*arguments)
