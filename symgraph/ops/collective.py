@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import field
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -20,9 +19,8 @@ from symgraph.graph.variable import (
     Variable,
 )
 from symgraph.ops.cotangents import opaque
+from symgraph.ops.exchange import sum_over_ranks
 from symgraph.ops.host import HostOp
-
-_MOST_ELEMENTS = 1 << 27  # in one exchange: before MPI 4, a count is a C int
 
 
 class AllReduce(HostOp):
@@ -40,16 +38,8 @@ class AllReduce(HostOp):
         return [x.shape for x in inputs]
 
     def compute(self, *values: Array) -> Sequence[Any]:
-        sums = list(values)
-        # Integers are sent separately, since converting them to floats would round them.
-        for kind in sorted({value.dtype.kind for value in values}):
-            chosen = [n for n, value in enumerate(values) if value.dtype.kind == kind]
-            flat, start = np.concatenate([values[n].reshape(-1) for n in chosen]), 0
-            for first in range(0, max(flat.size, 1), _MOST_ELEMENTS):
-                self.comm.Allreduce(import_module("mpi4py.MPI").IN_PLACE, flat[first:][:_MOST_ELEMENTS])
-            for n in chosen:
-                sums[n] = flat[start : start + values[n].size].reshape(values[n].shape)
-                start += values[n].size
+        sums = [np.empty(value.shape, value.dtype) for value in values]
+        sum_over_ranks(self.comm, values, sums)
         return sums
 
     def vjp(

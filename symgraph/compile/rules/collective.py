@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from symgraph.compile.lowering import lowers
 from symgraph.compile.rules.host import HostRule, as_typed
 from symgraph.graph.sizes import RuleError
 from symgraph.graph.variable import Array, Variable
 from symgraph.ops.collective import AllReduce
+from symgraph.ops.exchange import sum_over_ranks
 from symgraph_codegen.dtypes import BOOL, INT64
 from symgraph_codegen.ir.expr import const
 from symgraph_codegen.ir.stages import HostCall, Stage
@@ -23,11 +26,14 @@ class _AllReduceRule(HostRule):
 
     def lower(self, wanted: Sequence[Variable]) -> list[Stage]:
         lowering, node = self.lowering, self.node
+        assert isinstance(node.op, AllReduce)
+        comm = node.op.comm
 
         def exchange(*arrays: Array) -> None:
-            sums = node.op.compute(*as_typed(node.inputs, arrays))
-            for result, y in zip(as_typed(wanted, arrays[-1 - len(wanted) :]), wanted, strict=True):
-                result[...] = sums[y.index]
+            values = as_typed(node.inputs, arrays)
+            found = dict(zip(wanted, as_typed(wanted, arrays[-1 - len(wanted) :]), strict=True))
+            pairs = zip(node.outputs, values, strict=True)
+            sum_over_ranks(comm, values, [found[y] if y in found else np.empty_like(x) for y, x in pairs])
             arrays[-1][...] = True
 
         results = self.new_results(wanted)
