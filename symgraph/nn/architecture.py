@@ -1,4 +1,7 @@
-"""A net's architecture as JSON: each layer's class and its constructor's arguments, inner layers first."""
+"""A net's architecture as JSON: each layer's class and its constructor's arguments, inner layers first.
+
+The last entry is the net. It also lists the attributes that the program has set since they were constructed.
+"""
 
 from typing import Any
 
@@ -45,7 +48,15 @@ def describe(net: Component) -> list[dict[str, Any]]:
                 return np.dtype(value).name
         return {"unsaved": getattr(value, "__name__", None) or repr(value)[:60]}
 
+    edits = [
+        [path, name, encoded(value)]
+        for path, layer in net._layers_by_path().items()
+        for name, value in sorted(vars(layer).items())
+        if name in layer._edited and isinstance(value, Component | int | float | np.number | str | None)
+    ]
     encoded(net)
+    if edits:
+        layers[-1]["edits"] = edits
     return layers
 
 
@@ -82,6 +93,10 @@ def build(description: list[dict[str, Any]]) -> Any:
     for entry in description:
         kwargs = {key: decoded(value) for key, value in entry["kwargs"].items()}
         layers.append(_class_named(entry["class"])(*decoded(entry["args"]), **kwargs))
+    for path, name, value in description[-1].get("edits", []):  # outer layers come first
+        layer = layers[-1]._layers_by_path()[path]
+        if name in layer._editable:
+            setattr(layer, name, decoded(value))
     return layers[-1]
 
 

@@ -1,6 +1,7 @@
 """Users' arrays as batches, and the symbolic inputs that a kind of batch needs."""
 
 import sys
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -111,8 +112,9 @@ class Signature(NamedTuple):
     usual_rows: int | None = None  # what the code is planned for; by default, the size of each batch
 
     @staticmethod
-    def of(batch: Batch, net: Any) -> "Signature":
-        parts, layers = parts_of(batch.x), net._walk()
+    def of(batch: Batch, layers: Collection[Any]) -> "Signature":
+        """For a net that consists of `layers`."""
+        parts = parts_of(batch.x)
         float_dtype = next((layer.dtype for layer in layers if layer.weights), None)
         is_double = any(x.dtype == "float64" for x in parts.values())
         float_dtype = float_dtype or ("float64" if is_double else "float32")
@@ -168,10 +170,18 @@ class Signature(NamedTuple):
         x = assembled((part.key for part in self.parts), values)
         return inputs if mask is None else [*inputs, free(mask)], x, mask
 
-    def arguments(self, batch: Batch) -> list[Any]:
+    @property
+    def dtypes(self) -> list[str]:
+        """Those of the inputs."""
+        return [part.dtype for part in self.parts] + ([self.float_dtype] if self.mask_axes else [])
+
+    def arrays(self, batch: Batch) -> list[Any]:
+        """In the order of the inputs."""
         given = parts_of(batch.x)
-        arrays = [given[part.key].astype(part.dtype, copy=False) for part in self.parts]
-        return arrays if batch.mask is None else [*arrays, batch.mask.astype(self.float_dtype, copy=False)]
+        return [given[part.key] for part in self.parts] + ([batch.mask] if self.mask_axes else [])
+
+    def arguments(self, batch: Batch) -> list[Any]:
+        return [x.astype(dtype, copy=False) for x, dtype in zip(self.arrays(batch), self.dtypes, strict=True)]
 
 
 def free(variable: Variable, usual_rows: int | None = None) -> sg.In:

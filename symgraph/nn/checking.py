@@ -61,7 +61,7 @@ def _rebuilt(value: Any, made: dict[Layer, Layer]) -> Any:
 class _Checker:
     def __init__(self, layer: Layer, batch: Batch, rng: np.random.Generator, mode: str | None) -> None:
         self.layer, self.batch, self.rng, self.mode = layer, batch, rng, mode
-        self.signature = Signature.of(batch, layer)
+        self.signature = Signature.of(batch, layer._walk())
         self.arguments = self.signature.arguments(batch)
         self.outputs = self.predict(batch)
         is_double = all(y.dtype == "float64" for y in self.outputs if y.dtype.kind == "f")

@@ -36,10 +36,9 @@ def capture(
 ) -> Contents:
     """Every rank must call this, since each holds its own rows of a stateful layer's state."""
     contents = contents_of(net)
-    tensors = contents.tensors
+    tensors, slots = contents.tensors, optimizer._slot_values()
     for name, weight in net._variables_by_path().items():
-        slots = values_of(optimizer.slots.get(weight, {}))
-        tensors |= {f"slots/{name}/{slot}": value for slot, value in slots.items()}
+        tensors |= {f"slots/{name}/{slot}": value for slot, value in slots.get(weight, {}).items()}
     for name, rows in values_of(net._carried_variables()).items():
         tensors[f"carried/{name}"] = np.concatenate(ranks.gathered(rows))
     tensors |= {f"best/{name}": value for name, value in progress.best.items()}
@@ -99,18 +98,17 @@ def restore(contents: Contents, net: Layer, optimizer: Optimizer, ranks: Ranks) 
             f"{contents.source} was trained with {saved['class']}, not {type(optimizer).__name__}; "
             "to change the optimiser, call load_weights and start a new run"
         )
-    folders = contents.folders()
+    folders, own, slot_values = contents.folders(), {*optimizer.slot_names, *optimizer.scalar_slot_names}, {}
     for name, weight in net._variables_by_path().items():
         if slots := folders.get(f"slots/{name}"):
             slots = optimizer._slots_from_version_1(slots) if contents.version == 1 else slots
-            own = optimizer.slots_of(weight)
-            if own.keys() != slots.keys():
+            if own != slots.keys():
                 raise ValueError(
                     f"{contents.source} has the optimiser slots {sorted(slots)}, but this "
                     f"{saved['class']} has {sorted(own)}: its options differ"
                 )
-            values |= {own[slot]: value.astype(weight.dtype) for slot, value in slots.items()}
-    optimizer.reset()
+            slot_values[weight] = slots
+    optimizer._set_slot_values(slot_values)
     for variable, value in (values | {optimizer.steps: saved["steps"]}).items():
         variable.set_value(value)
     for layer in net._walk():
@@ -123,17 +121,16 @@ def restore(contents: Contents, net: Layer, optimizer: Optimizer, ranks: Ranks) 
 
 def shared_state(net: Layer, optimizer: Optimizer) -> dict[str, Any]:
     """The values that every rank holds alike."""
-    variables = net._variables_by_path()
-    slots = {name: values_of(optimizer.slots[x]) for name, x in variables.items() if x in optimizer.slots}
+    variables, values = net._variables_by_path(), optimizer._slot_values()
+    slots = {name: values[x] for name, x in variables.items() if x in values}
     steps, settings = optimizer.steps.get_value(), Settings.of(net, optimizer)
     return {"net": values_of(variables), "slots": slots, "steps": steps, "settings": settings}
 
 
 def adopt(state: dict[str, Any], net: Layer, optimizer: Optimizer) -> None:
-    optimizer.reset()
+    variables = net._variables_by_path()
     optimizer.steps.set_value(state["steps"])
+    optimizer._set_slot_values({variables[name]: slots for name, slots in state["slots"].items()})
     state["settings"].apply(net, optimizer)
-    for name, variable in net._variables_by_path().items():
+    for name, variable in variables.items():
         variable.set_value(state["net"][name])
-        for slot, value in state["slots"].get(name, {}).items():
-            optimizer.slots_of(variable)[slot].set_value(value)

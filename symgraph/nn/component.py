@@ -4,12 +4,12 @@ import itertools
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum
 from functools import wraps
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from urllib.parse import quote
 
 import numpy as np
@@ -25,8 +25,10 @@ from symgraph.nn.initializers import draw
 
 CLASSES: dict[str, type["Component"]] = {}  # all that a file may name
 FORCED_DTYPE: ContextVar[str | None] = ContextVar("dtype", default=None)  # for finite differences
+_IS_CONSTRUCTING = ContextVar("constructing", default=False)
 
 _HOLDERS = list, tuple, dict
+_BOOKKEEPING = {"_arguments", "_initializers", "_unseeded", "_carried", "_predictors", "weights", "state"}
 _LANGUAGE = "symgraph.tensor", "symgraph.ops"  # where the functions of `T` are defined
 _numbers: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
 
@@ -44,7 +46,12 @@ def _recording(construct: Callable[..., None]) -> Callable[..., None]:
         if "_arguments" in vars(self):  # a subclass has called us
             return construct(self, *args, **kwargs)
         self._arguments = args, kwargs
-        construct(self, *args, **kwargs)
+        outer = _IS_CONSTRUCTING.set(True)
+        try:
+            construct(self, *args, **kwargs)
+        finally:
+            _IS_CONSTRUCTING.reset(outer)
+        self._editable = frozenset(name for name in vars(self) if not name.startswith("_"))
         if "_initializers" not in vars(self):
             raise TypeError(f"{type(self).__name__}.__init__ must call super().__init__()")
         self._name_inner_layers()
@@ -76,6 +83,9 @@ class Component:
     _input_columns: Any = None
     _target_columns: Any = None
     _classes: Any = None
+    _editable: frozenset[str] = frozenset()  # the public attributes that its constructor set
+    _edited: frozenset[str] = frozenset()  # those of them that the program has set since
+    _edit_count = 0
 
     def __init_subclass__(cls) -> None:
         CLASSES[class_name(cls)] = cls
@@ -103,6 +113,15 @@ class Component:
         self._given_name, self._name = name, name or f"{self._kind}_{next(_numbers[self._kind])}"
         self._frozen = bool(frozen)
         self._seed = None if seed is None else whole("seed", seed, least=0)
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __setattr__(self, name, value):
+            """Notes an edit, such as `net.head = Dense(512, 3)`, for compiled code and files to follow."""
+            is_new = name in self._editable and vars(self).get(name) is not value
+            if is_new and not (_IS_CONSTRUCTING.get() or RUNNING.get()):
+                self._edited, self._edit_count = self._edited | {name}, self._edit_count + 1
+            super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
@@ -254,7 +273,11 @@ class Component:
     # Structure
 
     def _children(self) -> list[Any]:
-        return [layer for _, layer in _layers_in(vars(self))]
+        return [layer for _, layer in _layers_in(vars(self), skipped=_BOOKKEEPING)]
+
+    def _makeup(self) -> dict[Any, int]:
+        """Its layers, each with the number of its edits. Compiled code holds for as long as this does."""
+        return {layer: layer._edit_count for layer in self._walk()}
 
     def _layers_by_path(self) -> dict[str, Any]:
         """This layer, at "", and all those in it, at paths such as "blocks.0.query".
@@ -263,7 +286,7 @@ class Component:
         order in which a constructor sets its attributes does not count.
         """
         paths: dict[Component, str] = {self: ""}
-        for steps, child in _layers_in(vars(self)):
+        for steps, child in _layers_in(vars(self), skipped=_BOOKKEEPING):
             start = joined(*itertools.starmap(_step, steps))
             for rest, layer in child._layers_by_path().items():
                 path = joined(start, rest)
@@ -350,12 +373,14 @@ def joined(*steps: str) -> str:
     return ".".join(filter(None, steps))
 
 
-def _layers_in(value: Any, steps: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Component]]:
+def _layers_in(
+    value: Any, steps: tuple[Any, ...] = (), skipped: Container[str] = ()
+) -> Iterator[tuple[tuple[Any, ...], Component]]:
     """The layers in a dict, a list or a tuple, at any depth, each with the `_step`s that lead to it."""
     for position, (key, item) in enumerate(value.items() if isinstance(value, dict) else enumerate(value)):
         if isinstance(item, Component):
             yield (*steps, (value, key, position)), item
-        elif isinstance(item, _HOLDERS) and item and not (isinstance(key, str) and key == "_arguments"):
+        elif isinstance(item, _HOLDERS) and item and key not in skipped:
             yield from _layers_in(item, (*steps, (value, key, position)))
 
 

@@ -22,17 +22,17 @@ class Item(NamedTuple):
     rows: int  # in the whole batch
     counts: Sequence[float]  # of the items in the whole batch, for each head
     position: int  # where the epoch stands after it
-    may_be_last: bool
+    is_last: bool | None  # of the epoch; None if that is not known
 
 
 class Arrays:
     """A position is a number of rows, so a run may resume with another batch size."""
 
     def __init__(self, examples: Examples, batch_size: int) -> None:
-        if examples.batch.rows == 0:
+        if examples.rows == 0:
             raise ValueError("X has no rows")
         self.examples, self.batch_size = examples, whole("batch_size", batch_size)
-        self.rows, self.kind = examples.batch.rows, examples.kind
+        self.rows, self.kind = examples.rows, examples.kind
 
     def batches_after(self, position: int) -> int | None:
         return len(range(position, self.rows, self.batch_size))
@@ -41,14 +41,16 @@ class Arrays:
         def chosen(start: int, stop: int) -> Any:
             return slice(start, stop) if order is None else order[start:stop]
 
+        examples, targets = self.examples, self.examples.without_inputs()
         for start in range(position, self.rows, self.batch_size):
-            rows = min(self.batch_size, self.rows - start)
-            own, stop = ranks.shard(rows), start + rows
-            shard = self.examples.take(chosen(start + own.start, start + own.stop))
-            targets = shard.targets
-            if ranks.size > 1:
-                targets = [target.take(chosen(start, stop)) for target in self.examples.targets]
-            yield Item(shard, own.start, rows, [x.totals(rows)[1] for x in targets], stop, stop == self.rows)
+            stop = min(start + self.batch_size, self.rows)
+            if ranks.size == 1:
+                shard = batch = examples.take(chosen(start, stop))
+                first = 0
+            else:
+                own, batch = ranks.shard(stop - start), targets.take(chosen(start, stop))
+                shard, first = examples.take(chosen(start + own.start, start + own.stop)), own.start
+            yield Item(shard, first, stop - start, batch.counts(), stop, stop == self.rows)
 
 
 class Stream:
@@ -79,11 +81,11 @@ class Stream:
                     f"a batch is {_FORMS}, each with a row for each item, but batch {number} is {parts!r:.80}"
                 )
             examples = self.convert(*parts)
-            self.kind, rows = examples.kind, examples.batch.rows
-            own = ranks.shard(rows)
-            if rows and number > position:
+            self.kind, own = examples.kind, ranks.shard(examples.rows)
+            if examples.rows and number > position:
                 shard = examples if ranks.size == 1 else examples.take(own)
-                yield Item(shard, own.start, rows, examples.counts(), number, self.length in (None, number))
+                is_last = None if self.length is None else number == self.length
+                yield Item(shard, own.start, examples.rows, examples.counts(), number, is_last)
         if number == 0 or not hasattr(self, "kind"):
             raise ValueError(f"there are no batches. {READ_ONCE}")
 
@@ -96,7 +98,7 @@ def in_groups(items: Iterator[Item], size: int, copies: bool) -> Iterator[list[I
     if size == 1:
         return ([item] for item in items)
     if copies:
-        items = (x._replace(shard=x.shard.take(np.arange(x.shard.batch.rows))) for x in items)
+        items = (x._replace(shard=x.shard.take(np.arange(x.shard.rows))) for x in items)
     return iter(lambda: list(itertools.islice(items, size)), [])
 
 

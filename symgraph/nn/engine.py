@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -14,54 +15,60 @@ from symgraph.nn import checkpoints, steps
 from symgraph.nn.data import Item, Source
 from symgraph.nn.objective import Examples, Kind, Objective
 from symgraph.nn.optimizers import Optimizer
+from symgraph.nn.progress import Progress
 from symgraph.nn.tally import Tally
 
 _FEWEST_PLANNED_ROWS = 32
-
-
-class Report(NamedTuple):
-    loss: float
-    rate: float
-    has_vote: bool  # whether any rank asked to stop
 
 
 class Engine:
     def __init__(self, objective: Objective, optimizer: Optimizer, mode: str | None, ranks: Ranks) -> None:
         self.objective, self.net, self.optimizer = objective, objective.net, optimizer
         self.mode, self.ranks = mode, ranks
-        self.evaluators: dict[Kind, sg.Function] = {}
         self.last_batch: Examples | None = None
         self.last_updates: dict[SharedVariable, Any] = {}
         self._before: dict[SharedVariable, Any] = {}
-        self._carried = list(self.net._carried_variables().values())
-        self._follow_frozen_layers()
+        self._makeup: dict[Any, int] = {}
+        self.follow_edits()
 
-    def _follow_frozen_layers(self) -> None:
-        self._frozen, self._weights = self.net._frozen_paths(), self.net.parameters
+    def follow_edits(self) -> None:
+        """Compile anew if the program has replaced or changed a layer."""
+        if self._makeup != (makeup := self.net._makeup()):
+            self._makeup, self._carried = makeup, list(self.net._carried_variables().values())
+            self.evaluators: dict[Kind, sg.Function] = {}
+            self.objective.forget()
+            self._forget_steps()
+
+    def _forget_steps(self) -> None:
+        self._frozen, self.weights = self.net._frozen_paths(), self.net.parameters
+        self.dense_weights = self.weights  # those that a step passes over whole
         self.steps: dict[tuple[Kind, int, bool], sg.Function] = {}
-        self._gradient_sums: dict[SharedVariable, SharedVariable] = {}
-        self._accumulated_step: sg.Function | None = None
+        self._accumulator: steps.Accumulator | None = None
+        self._sends_rows = False  # to other ranks, which it does between two calls
 
     def synchronise(self) -> None:
-        """Follow what the program has changed: on the first rank, and in which layers are frozen."""
+        """Follow what the program has changed: on the first rank, in the layers, and in which are frozen."""
         if self.ranks.size > 1:
             state = checkpoints.shared_state(self.net, self.optimizer) if self.ranks.is_first else None
-            checkpoints.adopt(self.ranks.from_first(state), self.net, self.optimizer)
+            state = self.ranks.from_first(state)
+            if not self.ranks.is_first:
+                checkpoints.adopt(state, self.net, self.optimizer)
+        self.follow_edits()
         if self._frozen != self.net._frozen_paths():
-            self._follow_frozen_layers()
+            self._forget_steps()
 
     def train(
         self,
         items: Sequence[Item],
-        tally: Tally,
-        usual_rows: int,
+        progress: Progress,
         accumulates: bool,
         vote: bool,
-        is_watched: bool,
-    ) -> Report | None:
-        """One step on these batches, or none if no item of theirs counts.
+        watched: Sequence[SharedVariable],
+    ) -> bool | None:
+        """Take a step on these batches, and record it. The result is whether any rank has voted to stop.
 
-        Knowing a step's updates costs a copy of the weights, which is made only if it `is_watched`.
+        If no item of theirs counts, there is no step, and the result is None. Knowing what a step has added
+        to a weight costs a copy, which is made only of the `watched` ones.
         """
         counts = items[0].counts
         if len(items) > 1:
@@ -70,63 +77,69 @@ class Engine:
             for item in items if self._carried else ():  # the sequences go on
                 self._evaluate(item)
             return None
-        planned = _planned_rows(math.ceil(usual_rows / self.ranks.size))
-        before = {weight: weight.get_value() for weight in self._weights} if is_watched else {}
-        if accumulates:
-            with self._undone_on_error():
-                results = [self._run(item, planned, True, counts, vote) for item in items]
-                assert self._accumulated_step is not None
-                self._accumulated_step()
+        before = {weight: weight.get_value() for weight in watched} if watched else {}
+        planned = _planned_rows(progress.usual_rows, self.ranks.size)
+        function = self._function(items[0].shard.kind, planned, accumulates)
+        if accumulates or self._sends_rows:
+            assert self._accumulator is not None
+            with self._undone_on_error(self._accumulator):
+                results = self._accumulator.finish(
+                    [
+                        self._run(self._function(x.shard.kind, planned, accumulates), x, counts, vote)
+                        for x in items
+                    ]
+                )
         else:
-            results = [self._run(items[0], planned, False, counts, vote)]
+            results = [self._run(function, items[0], counts, vote)]
         self.last_batch, self.last_updates, self._before = items[-1].shard, {}, before
-        loss = 0.0
-        for item, (vector, *outputs) in zip(items, results, strict=True):
-            *sums, rate, votes = vector.tolist()
+        loss, tally = 0.0, progress.tally
+        for n, item in enumerate(items):
+            *sums, rate, votes = results[n][0].tolist()
             kind = item.shard.kind
-            for head, position, count in zip(kind.heads, kind.loss_positions, counts, strict=True):
-                loss += head.weight * sums[position] / count if count and head.weight else 0.0
+            for head, position, weight in kind.weighted_losses:
+                loss += weight * sums[position] / counts[head] if counts[head] else 0.0
             tally.add_sums(kind, sums, item.counts)
-            if outputs:
+            if kind.reported:
                 own = Tally()
-                own.add_outputs(item.shard, outputs)
+                own.add_outputs(item.shard, results[n][1:])
                 tally.include(self.ranks.gathered(own))
-        return Report(loss, rate, vote or votes > 0)
+        progress.record_step(loss, rate)
+        return vote or votes > 0
 
-    def _run(self, item: Item, planned: int, accumulates: bool, counts: Sequence[float], vote: bool) -> Any:
-        key = item.shard.kind, planned, accumulates
-        if (function := self.steps.get(key)) is None:
-            function = self.steps[key] = self._compile(*key)
+    def _run(self, function: sg.Function, item: Item, counts: Sequence[float], vote: bool) -> Any:
         arguments = item.shard.arguments(counts)
         if self.ranks.comm is not None:
             arguments += [np.array(item.first_row, "int64"), np.array(vote, "float64")]
         if self._carried:
-            self._size_state(item.shard.batch.rows)
+            self._size_state(item.shard.rows)
         return function(*arguments)
+
+    def _function(self, kind: Kind, planned: int, accumulates: bool) -> sg.Function:
+        if (function := self.steps.get((kind, planned, accumulates))) is None:
+            function = self.steps[kind, planned, accumulates] = self._compile(kind, planned, accumulates)
+        return function
 
     def _compile(self, kind: Kind, planned: int, accumulates: bool) -> sg.Function:
         passes = steps.Pass(self.objective, kind, planned, self.ranks.comm)
-        if not accumulates:
+        sparse = set(filter(self.optimizer._steps_by_rows, passes.tables))
+        if not self.steps:
+            self.dense_weights = [x for x in self.weights if x not in sparse]
+            self._sends_rows = bool(sparse) and self.ranks.size > 1
+        if not (accumulates or self._sends_rows):
             return passes.step(self.optimizer, self.mode)
-        if self._accumulated_step is None:
-            self._gradient_sums = {
-                x: sg.shared(np.zeros_like(x.get_value()), f"{x.name}.gradient", shape=x.type.shape)
-                for x in self._weights
-            }
-            self._accumulated_step = steps.accumulated_step(
-                self._gradient_sums, passes.tables, self.optimizer, self.mode, self.ranks.comm
-            )
-        return passes.accumulation(self._gradient_sums, self.optimizer, self.mode)
+        if self._accumulator is None:
+            self._accumulator = steps.Accumulator(passes, sparse, self.optimizer, self.mode, self.ranks)
+        return passes.accumulation(self._accumulator.sums, self.optimizer, self.mode)
 
     @contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
+    def _undone_on_error(self, accumulator: steps.Accumulator) -> Iterator[None]:
         """A step of several calls changes nothing if one of them fails."""
-        states = [x for layer in self.net._walk() for x in layer.state.values()]
+        states = [x for layer in self._makeup for x in layer.state.values()]
         kept = {x: x.get_value() for x in (*states, *self._carried)}
         try:
             yield
         except BaseException:
-            kept |= {x: np.zeros_like(x.get_value()) for x in self._gradient_sums.values()}
+            accumulator.clear()
             for variable, value in kept.items():
                 variable.set_value(value)
             raise
@@ -146,7 +159,7 @@ class Engine:
         kind = item.shard.kind
         if kind not in self.evaluators:
             self.evaluators[kind] = steps.evaluator(self.objective, kind, self.mode)
-        self._size_state(item.shard.batch.rows)
+        self._size_state(item.shard.rows)
         return self.evaluators[kind](*item.shard.arguments(item.counts))
 
     def evaluate(
@@ -168,6 +181,7 @@ class Engine:
         return Tally().include(ranks.gathered(tally)).figures(kind) if kind else {"loss": math.nan}
 
 
-def _planned_rows(rows: int) -> int:
-    """The next power of two, so that like batch sizes share their code."""
-    return max(1 << (rows - 1).bit_length(), _FEWEST_PLANNED_ROWS)
+@cache
+def _planned_rows(rows: int, ranks: int) -> int:
+    """A rank's rows, rounded up to a power of two so that like batch sizes share their code."""
+    return max(1 << (math.ceil(rows / ranks) - 1).bit_length(), _FEWEST_PLANNED_ROWS)

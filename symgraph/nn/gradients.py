@@ -55,14 +55,18 @@ def is_of_lookups(gradient: Variable) -> bool:
 
 
 def by_rows(gradient: Variable) -> Gradient:
-    """`gradient` as the rows that were looked up, if it is of lookups."""
-    if (scatters := _scatters(gradient)) is None:
-        return Gradient(gradient)
+    """A table's `gradient` as the rows that were looked up; or as all its rows, if it is not of lookups."""
     count, *rest = (size or length for size, length in zip(gradient.type.shape, gradient.shape, strict=True))
+    if (scatters := _scatters(gradient)) is None:
+        return Gradient(gradient, T.arange(count), True)
     # A term of zeros changes nothing, and gives `values` a largest element even if no row is used.
     scatters.append((T.zeros([], gradient.dtype), T.zeros([1], "int64")))
     used = T.concatenate([T.cast(rows, "int64").reshape([-1]) for _, rows in scatters])
-    used = T.switch(used < 0, used + count, used)
     terms = [T.broadcast_to(x, [*rows.shape, *rest]).reshape([rows.size, *rest]) for x, rows in scatters]
-    values, rows = T.cast(T.concatenate(terms), gradient.dtype), T.sort(used)
-    return Gradient(T.inc_subtensor(T.zeros_like(values)[T.searchsorted(rows, used)], values), rows, True)
+    return summed_rows(T.switch(used < 0, used + count, used), T.cast(T.concatenate(terms), gradient.dtype))
+
+
+def summed_rows(used: Variable, terms: Variable) -> Gradient:
+    """The gradient to whose row `used[n]` is added `terms[n]`."""
+    rows = T.sort(used)
+    return Gradient(T.inc_subtensor(T.zeros_like(terms)[T.searchsorted(rows, used)], terms), rows, True)

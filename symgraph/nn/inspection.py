@@ -162,7 +162,7 @@ def time_layers(
     Each layer is compiled alone. In a real step neighbours fuse, so that takes less than the sum.
     """
     batch = net._batch_of(x, mask)
-    signature = Signature.of(batch, net)
+    signature = Signature.of(batch, net._walk())
     arguments = signature.arguments(batch)
     inputs, _, context = net._graph(signature, training=True)
 

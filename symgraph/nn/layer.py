@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -89,12 +89,13 @@ class Layer(Component):
         With a `cache`, `X` holds the steps that follow those of the earlier calls.
         """
         data, size = self._batch_of(X, mask), whole("batch_size", batch_size)
-        signature = self._inference_signature(data, cache)
+        makeup = self._makeup()
+        signature = self._inference_signature(data, makeup, cache)
         compiled = vars(self).setdefault("_predictors", {}) if cache is None else cache._predictors
         key = signature, mode or sg.config.mode
-        if key not in compiled:
-            compiled[key] = self._predictor(signature, cache, mode)
-        run, keys = compiled[key]
+        if key not in compiled or compiled[key][0] != makeup:
+            compiled[key] = makeup, *self._predictor(signature, cache, mode)
+        _, run, keys = compiled[key]
         if data.rows <= size or cache is not None or self._carried_variables():
             return assembled(keys, run(*signature.arguments(data)))
         batches = (data.take(slice(start, start + size)) for start in range(0, data.rows, size))
@@ -110,7 +111,8 @@ class Layer(Component):
         any batch size, unless there is a cache or a stateful layer, and sequences of any length.
         """
         data = self._batch_of(example, mask)
-        signature = self._inference_signature(data, cache)._replace(usual_rows=max(data.rows, 1))
+        signature = self._inference_signature(data, self._walk(), cache)
+        signature = signature._replace(usual_rows=max(data.rows, 1))
         with self.fresh_state():
             for state in self._carried_variables().values():  # exported state cannot change its shape
                 state.set_value(np.zeros((data.rows, *state.get_value().shape[1:]), state.dtype))
@@ -118,13 +120,15 @@ class Layer(Component):
             run, _ = self._predictor(signature, cache, None, names_outputs=True)
             return sg.export(run, path, *signature.arguments(data), **options)
 
-    def _inference_signature(self, data: Batch, cache: KeyValueCache | None) -> Signature:
+    def _inference_signature(
+        self, data: Batch, layers: Collection[Component], cache: KeyValueCache | None
+    ) -> Signature:
         if cache is None:
-            return Signature.of(data, self)
+            return Signature.of(data, layers)
         if not isinstance(cache, KeyValueCache):
             raise TypeError(f"cache must be a KeyValueCache, not {cache!r}")
         cache._serve(self, data.rows)
-        return Signature.of(data, self).with_rows(cache.rows)
+        return Signature.of(data, layers).with_rows(cache.rows)
 
     def _predictor(
         self, signature: Signature, cache: KeyValueCache | None, mode: str | None, names_outputs: bool = False
@@ -195,7 +199,7 @@ class Layer(Component):
             sizes[key] = [shape] if isinstance(shape, int) else list(shape)
             dtype = "int64" if has_tokens and (key is None or len(sizes[key]) < 2) else self.dtype
             examples.append(np.zeros((1, *(size or 1 for size in sizes[key])), dtype))
-        signature = Signature.of(self._batch_of(assembled(given, examples)), self)
+        signature = Signature.of(self._batch_of(assembled(given, examples)), self._walk())
         parts = (x._replace(shape=(None, *sizes[x.key])) if x.key in sizes else x for x in signature.parts)
         return signature._replace(parts=tuple(parts))
 

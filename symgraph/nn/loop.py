@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from symgraph import SharedVariable
 from symgraph.nn import checkpoints
 from symgraph.nn.arguments import whole
 from symgraph.nn.batches import is_sparse
@@ -19,7 +20,6 @@ from symgraph.nn.display import Display
 from symgraph.nn.engine import Engine
 from symgraph.nn.interrupts import deferred_signals
 from symgraph.nn.objective import Kind
-from symgraph.nn.parts import parts_of
 from symgraph.nn.progress import Progress, Row
 from symgraph.nn.run_folder import RunFolder
 from symgraph.nn.steps import NOT_FINITE
@@ -176,16 +176,18 @@ class Loop:
             if self.shuffle and progress.rows:
                 progress.order = shuffled(progress.rows, progress.seed, progress.epoch + 1)
         batches = self.data.items(engine.ranks, progress.epoch, progress.position, progress.order)
+        step_callbacks = [x for x in self.callbacks if x.steps]
         for items in in_groups(batches, self.accumulate, copies=isinstance(self.data, Stream)):
             self._judging  # noqa: B018 (a slip in the validation data shows before the first step)
-            due = [x for x in self.callbacks if x.steps and (progress.step + 1) % x.steps == 0]
-            if not self._step(items, is_watched=bool(due) or items[-1].may_be_last):
+            due = step_callbacks and [x for x in step_callbacks if (progress.step + 1) % (x.steps or 1) == 0]
+            if not self._step(items, is_watched=bool(due)):
                 continue
             if due or self.stopped:
                 engine.note_updates()
             if progress.step % self.log_every == 0 and progress.position != progress.rows:
                 self._log(progress.epoch + 1, {})
-            self._call(due)
+            if due:
+                self._call(due)
             if self.stopped:
                 return
             if self.checkpoint_every and progress.step % self.checkpoint_every == 0:
@@ -195,24 +197,26 @@ class Loop:
     def _step(self, items: Sequence[Item], is_watched: bool) -> bool:
         """Whether there was a step to take: there is none if every item is masked or ignored."""
         # A rank that was interrupted says so in the step's exchange, so that all stop after the same one.
-        progress, vote = self.progress, self.signals.ask_to_stop
-        usual = progress.usual_rows = progress.usual_rows or items[0].rows
+        progress, engine, last, vote = self.progress, self.engine, items[-1], self.signals.ask_to_stop
+        progress.usual_rows = progress.usual_rows or items[0].rows
+        watched: Sequence[SharedVariable] = ()
+        if is_watched or vote or last.is_last:
+            watched = engine.weights
+        elif last.is_last is None:  # copying a table in every step would cost more than stepping its rows
+            watched = engine.dense_weights
         try:
-            report = self.engine.train(
-                items, progress.tally, usual, self.accumulate > 1, vote, is_watched or vote
-            )
+            has_vote = engine.train(items, progress, self.accumulate > 1, vote, watched)
         except AssertionError as error:
             if not str(error).startswith(NOT_FINITE):
                 raise
             advice = "Its batch holds NaN or inf." if self._holds_nan(items) else _LOWER_THE_RATE
             what = str(error).splitlines()[0].removeprefix(NOT_FINITE)
             raise self._diverged(f"{what} of step {self.progress.step + 1}", advice) from None
-        progress.position = items[-1].position
-        if report is None:
+        progress.position = last.position
+        if has_vote is None:
             return False
-        progress.record_step(report.loss, report.rate)
-        self.display.advance(sum(item.rows for item in items))
-        if report.has_vote:
+        self.display.advance(last.rows if len(items) == 1 else sum(item.rows for item in items))
+        if has_vote:
             self.stopped = "interrupt"
         return True
 
@@ -294,8 +298,7 @@ class Loop:
                 raise self._diverged(f"{name} after step {self.progress.step}", _LOWER_THE_RATE)
 
     def _holds_nan(self, items: Sequence[Item]) -> bool:
-        values = [x for item in items for x in (item.shard.batch.x, *(y.values for y in item.shard.targets))]
-        parts = [part.data if is_sparse(part) else part for x in values for part in parts_of(x).values()]
+        parts = [x.data if is_sparse(x) else x for item in items for x in item.shard.arrays]
         return any(self.engine.ranks.gathered(not all(np.isfinite(part).all() for part in parts)))
 
     def _diverged(self, what: str, advice: str) -> DivergedError:

@@ -10,7 +10,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph import Variable
 from symgraph.nn import losses
-from symgraph.nn.batches import Batch, Signature, free
+from symgraph.nn.batches import Batch, Signature, free, rows_of
 from symgraph.nn.columns import in_order, names_in, of_part
 from symgraph.nn.context import Context
 from symgraph.nn.heads import LOSSES, Head, HeadOptions, for_output, require_outputs
@@ -37,43 +37,90 @@ class Kind:
             for n, head in enumerate(heads)
             for name in ("loss", *(metric.name for metric in self.means[n]))
         ]
-        self.loss_positions = [[x[0] for x in self.sums].index(n) for n in range(len(heads))]
+        self.loss_weights, owners = tuple(head.weight for head in heads), [x[0] for x in self.sums]
+        # For each head that adds to the loss: its position, that of its loss in `sums`, and its weight.
+        self.weighted_losses = [(n, owners.index(n), x) for n, x in enumerate(self.loss_weights) if x]
         # The heads with a metric that is computed outside the graph, from the output.
         self.reported = [n for n, head in enumerate(heads) if len(self.means[n]) < len(head.metrics)]
+        self.has_weights = any(counted or weights for _, counted, weights in self.target_types)
+        self.input_dtypes = list(enumerate(map(np.dtype, signature.dtypes)))
 
 
 class Examples(NamedTuple):
-    """A batch with its targets."""
+    """A batch with its targets, as one flat list, since a tiny net's whole step takes a few microseconds."""
 
     kind: Kind
-    batch: Batch
-    targets: Sequence[Target]
+    arrays: list[Any]  # those of the batch, and then those of each target
+    items_per_row: tuple[float, ...]  # for each head
+    rows: int
+
+    @property
+    def targets(self) -> list[Target]:
+        arrays = iter(self.arrays[len(self.kind.input_dtypes) :])
+        return [
+            Target(
+                assembled([x[0] for x in values], [next(arrays) for _ in values]),
+                counted and next(arrays),
+                weights and next(arrays),
+                items,
+            )
+            for (values, counted, weights), items in zip(
+                self.kind.target_types, self.items_per_row, strict=True
+            )
+        ]
 
     def take(self, rows: Any) -> "Examples":
-        return Examples(self.kind, self.batch.take(rows), [target.take(rows) for target in self.targets])
+        arrays = [rows_of(x, rows) for x in self.arrays]
+        return Examples(self.kind, arrays, self.items_per_row, arrays[0].shape[0])
 
-    def counts(self) -> list[float]:
+    def without_inputs(self) -> "Examples":
+        """With rows of no width in their place, for counting the items in rows that another rank reads."""
+        count = len(self.kind.input_dtypes)
+        return self._replace(arrays=[np.empty((self.rows, 0))] * count + self.arrays[count:])
+
+    def counts(self) -> Sequence[float]:
         """For each head, the number of items that count."""
-        rows = self.batch.rows
-        return [target.totals(rows)[1] for target in self.targets]
+        if self.kind.has_weights:
+            return [target.totals(self.rows)[1] for target in self.targets]
+        return _all_items(self.rows, self.items_per_row)
 
     def arguments(self, counts: Sequence[float]) -> list[Any]:
         """The arguments of a `Graph`. `counts` are those of all the batches and shards of a step."""
-        arguments, rows = self.kind.signature.arguments(self.batch), self.batch.rows
-        totals: list[float] = []
-        for head, target, whole in zip(self.kind.heads, self.targets, counts, strict=True):
-            arguments += parts_of(target.values).values()
-            if target.counted is not None or target.weights is not None:
-                arguments += [x for x in (target.counted, target.weights) if x is not None]
-            weight, count = target.totals(rows)
-            totals += weight, count, head.weight * weight / whole if whole else 0.0
-        return [*arguments, _as_array(*totals)]
+        kind, arguments = self.kind, self.arrays.copy()
+        for n, dtype in kind.input_dtypes:
+            if arguments[n].dtype is not dtype:
+                arguments[n] = arguments[n].astype(dtype, copy=False)
+        if kind.has_weights:
+            arguments.append(
+                _totals(kind.loss_weights, [target.totals(self.rows) for target in self.targets], counts)
+            )
+        else:
+            arguments.append(_unweighted_totals(kind.loss_weights, self.rows, self.items_per_row, *counts))
+        return arguments
+
+
+def _totals(factors: Sequence[float], own: Sequence[tuple[float, float]], counts: Sequence[float]) -> Any:
+    """For each head: the batch's sum of weights, its count of items, and its share of the step's loss."""
+    heads = zip(factors, own, counts, strict=True)
+    rows = [
+        (weight, count, factor * weight / whole if whole else 0) for factor, (weight, count), whole in heads
+    ]
+    return np.array(rows, "float64")
+
+
+# Without weights, most steps have the same figures as the one before.
 
 
 @lru_cache(16)
-def _as_array(*totals: float) -> Any:
-    """Most steps have the same totals as the one before."""
-    return np.array(totals, "float64").reshape(-1, 3)
+def _all_items(rows: int, items_per_row: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(rows * items for items in items_per_row)
+
+
+@lru_cache(16)
+def _unweighted_totals(
+    factors: tuple[float, ...], rows: int, items_per_row: tuple[float, ...], *counts: float
+) -> Any:
+    return _totals(factors, [(count, count) for count in _all_items(rows, items_per_row)], counts)
 
 
 class Graph(NamedTuple):
@@ -91,6 +138,10 @@ class Objective:
         if not isinstance(net, Layer):
             raise TypeError(f"a net is a Layer, such as Sequential([...]), not {type(net).__name__}")
         self.net, self.options = net, options
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what was read from the net's graph."""
         self._signatures: dict[Any, Signature] = {}
         self._heads: dict[Any, list[Head]] = {}
         self._kinds: dict[Any, Kind] = {}
@@ -140,13 +191,14 @@ class Objective:
         key = problem, *map(array_types, targets)
         if key not in self._kinds:
             self._kinds[key] = Kind(problem[0], heads, targets)
-        return Examples(self._kinds[key], batch, targets)
+        arrays = [*problem[0].arrays(batch), *(x for target in targets for x in target.arrays)]
+        return Examples(self._kinds[key], arrays, tuple(x.items_per_row for x in targets), batch.rows)
 
     def _signature(self, batch: Batch) -> Signature:
         parts = ((key, type(x), x.shape[1:], x.dtype) for key, x in parts_of(batch.x).items())
         key = *parts, None if batch.mask is None else batch.mask.ndim
         if key not in self._signatures:
-            self._signatures[key] = Signature.of(batch, self.net)
+            self._signatures[key] = Signature.of(batch, self.net._walk())
         return self._signatures[key]
 
     def _learn_names(self, X: Any, y: Any, classes: dict[Key, Any]) -> None:

@@ -1,7 +1,8 @@
 """Optimisers. Each turns a loss into the `updates` of a function."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -22,12 +23,15 @@ from symgraph.nn.magnitudes import (
     weighted_hypot,
 )
 from symgraph.nn.schedules import Schedule
+from symgraph.nn.slots import SlotKeeper, Weights, stacked
 from symgraph.tensor.outlining import outlined
 
 Slots = dict[str, Variable]
 
 
 _MOST_INLINED, _LARGEST_OUTLINED = 48, 1 << 16  # weights, and elements of one
+# A stack saves compiling for each weight, and costs a copy of each element in every step.
+_FEWEST_STACKED, _ELEMENTS_FOR_EACH_STACKED = 4, 2048
 _FEWEST_ROWS = 1024  # a smaller table is updated whole, which is quicker than sorting the rows used
 
 
@@ -50,7 +54,7 @@ class Group:
         self.weight_decay = None if weight_decay is None else number("weight_decay", weight_decay)
 
 
-class Optimizer:
+class Optimizer(SlotKeeper):
     """A subclass names its slots, which start at zero, and defines `change`.
 
     Gradients are clipped to `clip_value`, then together to `clip_norm`, and then gain `weight_decay` times
@@ -58,8 +62,6 @@ class Optimizer:
     Where `groups` overlap, each setting comes from the last group that gives it.
     """
 
-    slot_names: tuple[str, ...] = ()  # each of the weight's shape
-    scalar_slot_names: tuple[str, ...] = ()
     decouples_decay: ClassVar[bool] = False
     _is_lazy: ClassVar[bool] = False  # whether it leaves alone each row of a table whose gradient is zero
     _rate_factors: Mapping[Variable, float] = {}  # of the weights in groups
@@ -81,7 +83,7 @@ class Optimizer:
         self.clip_norm = None if clip_norm is None else number("clip_norm", clip_norm)
         self.clip_value = None if clip_value is None else number("clip_value", clip_value)
         self.steps = sg.shared(np.int64(0), "steps")
-        self.slots: dict[Variable, dict[str, SharedVariable]] = {}
+        self.slots = {}
         # One for each dtype, so that the update of a float32 weight does no float64 work.
         self._rates = {dtype: sg.shared(np.zeros((), dtype), "rate") for dtype in ("float32", "float64")}
         self.rate = rate
@@ -138,15 +140,36 @@ class Optimizer:
         gradients = sg.grad(loss, weights) if isinstance(loss, Variable) else list(loss)
         if len(gradients) != len(weights):
             raise ValueError(f"there are {len(gradients)} gradients for {len(weights)} parameters")
-        pairs = zip(weights, map(T.as_tensor_variable, gradients), strict=True)
-        return self._updates(weights, [self._gradient(x, g, is_of_lookups(g)) for x, g in pairs])
+        given = dict(zip(weights, map(T.as_tensor_variable, gradients), strict=True))
+        return self._updates({xs: self._gradient(xs[0], g) for xs, g in self._stacks(given).items()})
 
-    def _gradient(self, weight: SharedVariable, gradient: Variable, is_of_table: bool) -> Gradient:
+    def _stacks(self, gradients: Mapping[SharedVariable, Variable]) -> dict[Weights, Variable]:
+        """The gradients, with those of many small weights of one type and the same settings as one."""
+        alike: dict[Hashable, list[SharedVariable]] = defaultdict(list)
+        for x, g in gradients.items():
+            is_plain = x.ndim and all(x.type.shape) and x.type.admits(g.type.shape) and not is_of_lookups(g)
+            key = x.type, g.dtype, self._rate_factors.get(x), self._decay_of(x)
+            alike[key if is_plain and self._has_own_formula else x].append(x)
+        found: list[Weights] = []
+        for weights in alike.values():
+            fewest = max(_FEWEST_STACKED, _size(weights[0]) / _ELEMENTS_FOR_EACH_STACKED)
+            found += [tuple(weights)] if len(weights) >= fewest else [(x,) for x in weights]
+        return {xs: stacked([gradients[x] for x in xs], xs[0]) for xs in found}
+
+    @property
+    def _has_own_formula(self) -> bool:
+        """A user's may draw numbers, or differ for each weight."""
+        return type(self).change.__module__ == __name__
+
+    def _gradient(self, weight: SharedVariable, gradient: Variable) -> Gradient:
         """Only the rows that were looked up, if the step leaves the others as they are."""
-        skips_zeros = self._is_lazy or (self._rests_at_zero() and not self._decay_of(weight))
-        if is_of_table and skips_zeros and (weight.type.shape[0] or _FEWEST_ROWS) >= _FEWEST_ROWS:
-            return by_rows(gradient)._replace(is_of_table=True)
-        return Gradient(gradient, is_of_table=is_of_table)
+        if not is_of_lookups(gradient):
+            return Gradient(gradient)
+        return by_rows(gradient) if self._steps_by_rows(weight) else Gradient(gradient, is_of_table=True)
+
+    def _steps_by_rows(self, table: SharedVariable) -> bool:
+        skips_zeros = self._is_lazy or (self._rests_at_zero() and not self._decay_of(table))
+        return skips_zeros and (table.type.shape[0] or _FEWEST_ROWS) >= _FEWEST_ROWS
 
     def _rests_at_zero(self) -> bool:
         """Whether a gradient of zero changes neither the weight nor its slots."""
@@ -155,34 +178,59 @@ class Optimizer:
     def _decay_of(self, weight: Variable) -> float:
         return self._decays.get(weight, self.weight_decay)
 
-    def _updates(
-        self, weights: Sequence[SharedVariable], gradients: Sequence[Gradient]
-    ) -> dict[Variable, Variable]:
-        if not weights:
+    def _updates(self, gradients: Mapping[Weights, Gradient]) -> dict[Variable, Variable]:
+        if not gradients:
             raise ValueError("there are no parameters to train: is every layer frozen?")
         rates = {dtype: self.scheduled_rate(dtype) for dtype in self._rates}
         updates: dict[Variable, Variable] = {self.steps: self.steps + 1}
-        clipped = self._clipped([gradient.values for gradient in gradients])
-        shared = self._sharing_code(weights)
+        clipped = self._clipped([gradient.values for gradient in gradients.values()])
+        shared = self._sharing_code([weights[0] for weights in gradients if len(weights) == 1])
         shared_formula = cache(lambda *settings: outlined(partial(self._next_values, *settings)))
-        for weight, unclipped, values in zip(weights, gradients, clipped, strict=True):
-            gradient, slots = unclipped._replace(values=values), self.slots_of(weight)
-            rate = rates[weight.dtype]
-            rate = rate * self._rate_factors[weight] if weight in self._rate_factors else rate
-            settings = tuple(slots), self._decay_of(weight), self._is_lazy and gradient.is_of_table
-            formula = shared_formula(*settings) if weight in shared else partial(self._next_values, *settings)
-            variables = [weight, *slots.values()]
-            new = formula(rate, gradient.of_part(), *map(gradient.part_of, variables))
-            updates |= {x: gradient.written(x, value) for x, value in zip(variables, new, strict=True)}
+        for (weights, gradient), values in zip(gradients.items(), clipped, strict=True):
+            first, homes = weights[0], self._by_home(weights)
+            rate = rates[first.dtype]
+            rate = rate * self._rate_factors[first] if first in self._rate_factors else rate
+            settings = tuple(self.slots[first]), self._decay_of(first), self._is_lazy and gradient.is_of_table
+            formula = shared_formula(*settings) if first in shared else partial(self._next_values, *settings)
+            # Weights that are stacked now may have been stacked otherwise when they got their slots.
+            for positions in homes:
+                own = [weights[n] for n in positions]
+                if own[0] in self._rows:
+                    stack = values[None] if len(weights) == 1 else values
+                    stack = stack[positions] if len(homes) > 1 else stack
+                    self._update_stack(own, stack, partial(formula, rate), updates)
+                else:
+                    one = gradient._replace(values=values if len(weights) == 1 else values[positions[0]])
+                    variables = [*own, *self.slots[own[0]].values()]
+                    new = formula(rate, one.of_part(), *map(one.part_of, variables))
+                    updates |= {x: one.written(x, value) for x, value in zip(variables, new, strict=True)}
         return updates
+
+    def _update_stack(
+        self,
+        weights: Sequence[SharedVariable],
+        gradients: Variable,
+        formula: Callable[..., Sequence[Variable]],
+        updates: dict[Variable, Variable],
+    ) -> None:
+        """Add the `updates` of weights whose slots are some or all of the rows of one stack."""
+        first, rows = weights[0], [self._rows[x] for x in weights]
+        slots, decays = list(self.slots[first].values()), bool(self._decay_of(first))
+        is_whole = all(rows == list(range(x.type.shape[0] or 0)) for x in slots)
+        old = [T.shape_padright(x if is_whole else x[rows], gradients.ndim - x.ndim) for x in slots]
+        # Only decay reads the weights. Without it, a start of -0.0 gives the changes, and spares a copy.
+        start = stacked(weights, first) if decays else T.constant(-0.0, dtype=first.dtype)
+        result, *new = formula(gradients, start, *old)
+        for x, value in zip(slots, new, strict=True):
+            value = value.flatten() if x.ndim == 1 else value
+            updates[x] = value if is_whole else T.set_subtensor(updates.get(x, x)[rows], value)
+        for n, weight in enumerate(weights):
+            updates[weight] = result[n] if decays else weight + result[n]
 
     def _sharing_code(self, weights: Sequence[SharedVariable]) -> set[SharedVariable]:
         """The weights whose formula is compiled once and called: the small ones, if they are many."""
-        if type(self).change.__module__ != __name__:  # a user's may draw numbers, or differ for each weight
-            return set()
-        sizes = {x: math.prod(size or _LARGEST_OUTLINED for size in x.type.shape) for x in weights}
-        small = {x for x, size in sizes.items() if size <= _LARGEST_OUTLINED}
-        return small if len(small) > _MOST_INLINED else set()
+        small = {x for x in weights if _size(x) <= _LARGEST_OUTLINED}
+        return small if len(small) > _MOST_INLINED and self._has_own_formula else set()
 
     def _next_values(
         self,
@@ -215,24 +263,14 @@ class Optimizer:
             gradients = [T.clip(g, -self.clip_value, self.clip_value) for g in gradients]
         return gradients if self.clip_norm is None else clipped_to_norm(gradients, self.clip_norm)
 
-    def slots_of(self, weight: SharedVariable) -> dict[str, SharedVariable]:
-        if weight not in self.slots:
-            shapes = dict.fromkeys(self.slot_names, weight.get_value().shape)
-            shapes |= dict.fromkeys(self.scalar_slot_names, ())
-            self.slots[weight] = {
-                name: sg.shared(np.zeros(shape, weight.dtype), f"{weight.name}.{name}", shape=shape)
-                for name, shape in shapes.items()
-            }
-        return self.slots[weight]
-
     def _slots_from_version_1(self, slots: dict[str, Any]) -> dict[str, Any]:
         """A weight's slots, given the arrays that a checkpoint of format version 1 holds for it."""
         return slots
 
     def reset(self) -> None:
         """Forget every slot and restart the schedule."""
-        for variable in [self.steps, *(x for slots in self.slots.values() for x in slots.values())]:
-            variable.set_value(np.zeros_like(variable.get_value()))
+        self.steps.set_value(0)
+        self._set_slot_values({})
 
 
 class SGD(Optimizer):
@@ -366,6 +404,10 @@ class RMSProp(Optimizer):
 
 
 OPTIMIZERS = {cls.__name__.lower(): cls for cls in (SGD, Adagrad, Adam, AdamW, LazyAdam, RMSProp)}
+
+
+def _size(weight: Variable) -> int:
+    return math.prod(size or _LARGEST_OUTLINED for size in weight.type.shape)
 
 
 def _average(old: Variable, value: Variable | int, decay: float) -> Variable:

@@ -8,7 +8,7 @@ import numpy as np
 
 from symgraph.nn import losses
 from symgraph.nn.arguments import number
-from symgraph.nn.batches import as_array, as_numbers, as_weights, rows_of
+from symgraph.nn.batches import as_array, as_numbers, as_weights
 from symgraph.nn.columns import Names, listed
 from symgraph.nn.heads import LOSSES, Head
 from symgraph.nn.parts import assembled, named_part, parts_of, users_parts
@@ -23,19 +23,23 @@ class Target(NamedTuple):
     weights: Any  # `counted` times the sample and class weights; None if there are none
     items_per_row: float  # steps or pixels
 
-    def take(self, rows: Any) -> "Target":
-        counted = None if self.counted is None else self.counted[rows]
-        weights = None if self.weights is None else self.weights[rows]
-        return Target(rows_of(self.values, rows), counted, weights, self.items_per_row)
+    @property
+    def arrays(self) -> list[Any]:
+        return [*parts_of(self.values).values(), *(x for x in (self.counted, self.weights) if x is not None)]
 
     def totals(self, rows: int) -> tuple[float, float]:
         """The sums over the items of the weights and of `counted`."""
         count = items = rows * self.items_per_row
         if items and self.counted is not None:
-            count = items * float(self.counted.mean(dtype="float64"))
+            count = items * _mean(self.counted)
         if items and self.weights is not None:
-            return items * float(self.weights.mean(dtype="float64")), count
+            return items * _mean(self.weights), count
         return count, count
+
+
+def _mean(x: Any) -> float:
+    """NumPy's own takes several times as long on a small batch."""
+    return float(np.add.reduce(x, None, "float64")) / int(x.size)
 
 
 class Given(NamedTuple):

@@ -150,6 +150,7 @@ class Trainer:
         ranks = self._engine.ranks
         with ranks.failing_together(DivergedError), ranks.sharing_cores(), self._names_kept_if_refused():
             epochs, listed = whole("epochs", epochs), as_callbacks(callbacks)
+            self._engine.follow_edits()
             accumulate = whole("accumulate", accumulate)
             patience = None if patience is None else whole("patience", patience)
             if isinstance(X, Iterator) and epochs > 1 and not resume:
@@ -291,6 +292,7 @@ class Trainer:
 
         Any one rank may call it alone.
         """
+        self._engine.follow_edits()
         objective = self._engine.objective
         figures = self._engine.evaluate(
             source_of(objective, (X, y, mask, sample_weight), batch_size), Ranks(None)
@@ -305,6 +307,7 @@ class Trainer:
         By default the batch is the one last trained on or inspected.
         """
         engine = self._engine
+        engine.follow_edits()
         batch = engine.last_batch if x is None else engine.objective.examples(x, y, mask)
         if batch is None:
             raise ValueError("there is no batch to inspect yet: pass x and y")

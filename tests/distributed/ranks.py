@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph import distributed, nn
 from symgraph.distributed.ranks import Ranks
+from symgraph.ops import exchange
 from tests.nn import job, tagger
+from tests.nn.test_large_nets import fit_table
 
 
 class Branches(nn.Layer):
@@ -86,13 +89,37 @@ def check_one_buffer_a_step(comm):
     assert sizes == [13 + 2] * 2 * (comm.size > 1)  # the gradients, the loss and the votes
 
 
+def check_shared_memory(comm):
+    """A window so small that the arrays go through it in pieces, which start and end inside them."""
+    own = comm.Dup()
+    shapes = [((3, 7), "float32"), ((0,), "float32"), ((), "float64"), ((90,), "int64"), ((201,), "float32")]
+    whole = [np.arange(1, np.prod(shape) + 1).reshape(shape).astype(dtype) for shape, dtype in shapes]
+    whole[0][0, 0], whole[3][-1] = np.inf, 2**59 + 1
+    shared = [sg.shared(x * x.dtype.type(comm.rank + 1)) for x in whole]
+    with mock.patch.multiple(exchange, _FEWEST_SHARED_BYTES=0, _WINDOW_BYTES=1024):
+        for mode in ("llvm", "numpy"):
+            sums = sg.function([], distributed.all_reduce(shared, own), mode)()
+            for found, x in zip(sums, whole, strict=True):
+                assert np.array_equal(found, x * sum(range(comm.size + 1))) and found.dtype == x.dtype
+    assert bool(exchange._window_of(own)) == (comm.size > 1)
+    own.Free()
+
+
+def table(comm):
+    trainer = fit_table(comm=comm, mode="numpy")
+    assert trainer._engine._sends_rows == (comm is not None and comm.size > 1)
+    return {"rows": trainer.net[0].W.get_value()[-10:].tolist(), "loss": trainer.history.loss}
+
+
 def train(comm, folder):
+    check_shared_memory(comm)
     check_all_reduce(comm)
     check_one_buffer_a_step(comm)
     threads = []
     watch = nn.Callback(lambda _: threads.append(sg.config.num_threads), epochs=3)
     results = {"plain": fit(comm, folder / f"plain-{comm.rank}", seed=comm.rank, callbacks=[watch])}
     results["accumulated"] = tagger.fit(tagger.trainer(comm=comm), 2, 5)  # on three ranks a shard is empty
+    results["table"] = table(comm)
     results["whole"] = tagger.fit(tagger.trainer(comm=comm), 10, 1)
     tagger.fit(tagger.trainer(folder / "tagger", comm=comm), stop_at=4)
     # A stateful run, which the test resumes on another number of ranks.
@@ -153,8 +180,8 @@ def large(comm, folder):
     size = 2**31 + 64 if MPI.Get_version() < (4, 0) else 2**16
     value, ranks = np.zeros(size * (comm.rank == 0), "uint8"), Ranks(Limited(comm))
     value[-1:] = 7
-    for exchange in (ranks.from_first, lambda x: ranks.gathered(x)[0]):
-        received = exchange(value)
+    for send in (ranks.from_first, lambda x: ranks.gathered(x)[0]):
+        received = send(value)
         assert (received.size, received[-1]) == (size, 7)
 
 

@@ -46,6 +46,7 @@ def alone():
         ranks.fit(None, mode="numpy"),
         ranks.outcome(*job.fit(None, 2, mode="numpy")),
         tagger.fit(tagger.trainer()),
+        ranks.table(None),
     )
 
 
@@ -55,6 +56,7 @@ def test_any_number_of_ranks_trains_to_the_same_weights(count, tmp_path):
     assert run.returncode == 0, run.stderr
     first, *others = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(count))
     assert_close(first["plain"], alone()[0])
+    assert_close(first["table"], alone()[3])
     assert all(other == first | {"threads": []} for other in others)
     resumed = tagger.fit(tagger.trainer(), resume=max(tmp_path.glob("tagger/checkpoints/*")))
     for found in (first["accumulated"], first["whole"], resumed):

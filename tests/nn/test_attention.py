@@ -26,7 +26,7 @@ def test_padded_prompts_go_on_as_each_would_alone_and_no_length_compiles_anew(rn
     assert_allclose(
         net.predict(tokens[:, :5], cache=cache), net.predict(tokens, mode="numpy")[:, :5], atol=1e-5
     )
-    assert sum(run.stats.variants for run, _ in cache._predictors.values() if run.mode != "numpy") == 1
+    assert sum(run.stats.variants for _, run, _ in cache._predictors.values() if run.mode != "numpy") == 1
 
 
 def test_a_cache_is_refused_where_it_would_give_other_numbers():

@@ -9,6 +9,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph import nn
 from symgraph.nn import optimizers
+from symgraph.nn.run_folder import RunFolder
 from symgraph.tensor.outlining import outlined
 
 COUNT = 20000
@@ -60,21 +61,90 @@ def test_lazy_adam_moves_a_row_and_its_averages_only_when_it_is_used(mode):
     assert step.stats.scratch_bytes < found.nbytes / 20
 
 
-def test_the_trainer_steps_an_embedding_by_rows_as_it_does_when_accumulating():
-    rng, results = np.random.default_rng(0), []
-    ids, y, mask = (
-        rng.integers(COUNT - 9, COUNT, (8, 3)),
-        rng.integers(2, size=(8, 3)),
-        rng.random((8, 3)) < 0.8,
-    )
-    for mode, size, accumulate in (("numpy", 2, 2), ("llvm", 4, 1)):
-        net = nn.Sequential([nn.Embedding(COUNT, 16), nn.Dense(16, 2)], seed=0)
-        trainer = nn.Trainer(net, optimizer=nn.LazyAdam(0.01, clip_norm=1), mode=mode, progress=False)
-        trainer.fit(ids, y, 2, size, mask=mask, accumulate=accumulate)
-        results.append(net[0].W.get_value())
-    np.testing.assert_allclose(*results, atol=1e-5)
-    (step,) = trainer._engine.steps.values()
-    assert step.stats.scratch_bytes < results[0].nbytes / 20
+def fit_table(size=4, accumulate=1, optimizer=nn.LazyAdam, **options):
+    """The trainer, after two epochs on ids that repeat within a batch and across batches."""
+    rng = np.random.default_rng(0)
+    ids, y = rng.integers(COUNT - 9, COUNT, (8, 3)), rng.integers(2, size=(8, 3))
+    net = nn.Sequential([nn.Embedding(COUNT, 16), nn.Dense(16, 2)], seed=0)
+    trainer = nn.Trainer(net, optimizer=optimizer(0.01, clip_norm=1), progress=False, **options)
+    trainer.fit(ids, y, 2, size, mask=rng.random((8, 3)) < 0.8, accumulate=accumulate)
+    return trainer
+
+
+@pytest.mark.parametrize(("optimizer", "mode"), [(nn.LazyAdam, "llvm"), (nn.Adagrad, "numpy")])
+@pytest.mark.parametrize(("size", "accumulate"), [(4, 1), (2, 2)])
+def test_the_trainer_steps_an_embedding_by_rows(optimizer, mode, size, accumulate, monkeypatch):
+    trainer = fit_table(size, accumulate, optimizer, mode=mode)
+    monkeypatch.setattr(optimizers, "_FEWEST_ROWS", COUNT + 1)
+    found, dense = (x.net[0].W.get_value() for x in (trainer, fit_table(4, 1, optimizer, mode="numpy")))
+    np.testing.assert_allclose(found, dense, atol=1e-5)
+    functions, accumulator = list(trainer._engine.steps.values()), trainer._engine._accumulator
+    if accumulator:
+        functions.append(accumulator.update)
+        assert list(accumulator.sums) == [(x,) for x in trainer.net[1].parameters]
+    assert all(f.stats.scratch_bytes < found.nbytes / 20 for f in functions)
+
+
+def test_a_generators_steps_do_not_copy_the_table():
+    net = nn.Sequential([nn.Embedding(COUNT, 16), nn.Dense(16, 2)], seed=0)
+    trainer = nn.Trainer(net, optimizer=nn.LazyAdam(), mode="numpy", progress=False)
+    trainer.fit(([[1, 2]], [[0, 1]]) for _ in range(2))
+    assert [list(x.updates) for x in trainer.inspect().values()] == [[], ["W", "b"]]
+
+
+def fit_like_layers(optimizer, mode="numpy", run_dir=None, epochs=4, accumulate=1):
+    """The first layers train late and the last ones stop early, so stacks are mixed and used in part."""
+    net = nn.Sequential([nn.Dense(3, 3, "tanh", dtype="float64") for _ in range(10)], seed=0)
+    net[:2].freeze()
+
+    def change_layers(trainer):
+        net[:2].frozen, net[3:].frozen = False, trainer.epoch == 2
+        net[9].frozen = trainer.epoch > 1
+
+    X = np.random.default_rng(0).normal(size=(4, 3))
+    trainer = nn.Trainer(net, "mse", optimizer, run_dir, mode=mode, progress=False)
+    size, resume = 4 // accumulate, bool(run_dir)
+    trainer.fit(X, X, epochs, size, resume=resume, accumulate=accumulate, callbacks=change_layers)
+    return np.concatenate([x.get_value().ravel() for x in net.variables().values()])
+
+
+@pytest.mark.parametrize(
+    ("build", "accumulate"),
+    [
+        (lambda: nn.Adam(0.1, clip_norm=0.1), 1),
+        (lambda: nn.AdamW(0.1, weight_decay=0.5), 2),
+        (lambda: nn.SGD(0.1), 1),
+    ],
+)
+def test_like_weights_are_updated_together_as_they_are_apart(build, accumulate, monkeypatch, tmp_path):
+    monkeypatch.setattr(RunFolder, "_draw", lambda *_: None)  # which would be most of the test
+    together = fit_like_layers(optimizer := build(), accumulate=accumulate)
+    assert len(optimizer._rows) == 20
+    for epochs in (1, 3, 4):  # a resumed run stacks them otherwise
+        resumed = fit_like_layers(build(), run_dir=tmp_path, epochs=epochs, accumulate=accumulate)
+    assert resumed.tolist() == together.tolist()
+    monkeypatch.setattr(optimizers, "_FEWEST_STACKED", 100)
+    np.testing.assert_allclose(together, fit_like_layers(build()), 1e-9)
+
+
+def test_functions_on_overlapping_weights_keep_one_set_of_slots(mode):
+    weights, optimizer = [sg.shared(np.zeros(2), shape=(2,)) for _ in range(9)], nn.SGD(1, momentum=0.5)
+    slope = sg.shared(np.array([1.0, 2.0]))
+    chosen = [weights[:1], weights[:5], weights[::-2], weights[4:5]]
+    steps = [sg.function([], [], mode, optimizer.updates([slope] * len(xs), xs)) for xs in chosen]
+    for step in steps * 2:
+        step()
+    counts = [2 * sum(x in xs for xs in chosen) for x in weights]
+    moved = [sum(2 - 0.5**k for k in range(count)) for count in counts]
+    assert [x.get_value().tolist() for x in weights] == [[-x, -2 * x] for x in moved]
+
+
+def test_the_graph_of_an_update_has_one_formula_for_like_weights():
+    weights = [sg.shared(np.ones(32, "float32"), shape=(32,)) for _ in range(60)]
+    step = sg.function([], [], "llvm", nn.Adam(0.1).updates(weights, weights))
+    step()
+    assert step.explain("graph").count("Sqrt") == 2
+    assert [x.get_value()[-1] for x in weights] == pytest.approx([0.9] * 60)
 
 
 @pytest.mark.parametrize(
@@ -96,10 +166,10 @@ def test_a_shared_formula_gives_the_bits_of_the_code_in_line(build, monkeypatch,
 
 
 def test_the_code_for_an_update_does_not_grow_with_the_number_of_weights():
-    weights = [sg.shared(np.ones(32, "float32"), shape=(32,)) for _ in range(optimizers._MOST_INLINED + 1)]
+    weights = [sg.shared(np.ones(32, "float32")) for _ in range(optimizers._MOST_INLINED + 1)]
     step = sg.function([], [], "llvm", nn.Adagrad(0.1).updates(weights, weights))
     step()
-    assert step.explain("source").count("call <") > len(weights) > step.explain("source").count("llvm.sqrt")
+    assert step.explain("graph").count("Outlined") > len(weights) > step.explain("source").count("llvm.sqrt")
     assert weights[-1].get_value() == pytest.approx(0.9)
 
 
