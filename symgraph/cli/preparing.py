@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from symgraph.manifold.starts import principal_components
 
 _IGNORE_THE_ORIGIN = {"euclidean", "sqeuclidean", "l2", "manhattan", "cityblock", "l1"}
 _DOMINANT_SHARE = 0.9
+_SMALL_MATRIX = 1 << 24  # values
 _SAMPLE_VALUES = 1 << 22
 
 
@@ -26,6 +28,8 @@ def prepared(table: Table, arguments: argparse.Namespace) -> Any:
     if arguments.log1p:
         _take_logarithms(table)
     features = table.features
+    if arguments.pca and sparse.issparse(features) and prod(features.shape) <= _SMALL_MATRIX:
+        features = features.toarray()  # the components then round as those of a dense file do
     if arguments.standardize:
         features = _standardized(features, bool(arguments.pca) or arguments.metric in _IGNORE_THE_ORIGIN)
     else:

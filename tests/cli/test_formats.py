@@ -128,6 +128,23 @@ def test_sparse_rows_are_standardized_and_dropped_as_dense_ones_are(fitted):
     np.testing.assert_allclose(fitted("a.10x", *flags, "--metric", "cosine")[0], clean, atol=1e-12)
 
 
+def test_a_small_sparse_matrix_has_the_components_of_a_dense_one(fitted):
+    write("a.csv", COUNTS), write("a.10x", COUNTS)
+    flags = ["--log1p", "--standardize", "--pca", "3"]
+    np.testing.assert_array_equal(fitted("a.10x", *flags)[0], fitted("a.csv", *flags)[0], strict=True)
+
+
+def test_a_count_may_have_an_exponent_in_matrix_market(fitted):
+    Path("a.mtx").write_bytes(MARKET.replace(b"real", b"integer") + b"% a, b\n2 2 2\n1 1 1e+05\n2 2 7")
+    assert fitted("a.mtx")[0].toarray().tolist() == [[100_000, 0], [0, 7]]
+
+
+def test_labels_find_the_barcodes_of_a_10x_folder(fitted):
+    write("a.10x", COUNTS)
+    frame(COUNTS)["kind"][::-1].rename_axis("Barcode").to_csv("kinds.csv")
+    assert fitted("a.10x", "--labels-file", "kinds.csv")[1]["kind"] == KINDS
+
+
 def test_use_chooses_an_array_of_anndata(fitted):
     write("a.h5ad", COUNTS)
     np.testing.assert_array_equal(fitted("a.h5ad", "--use", "x_pca", "--labels", "Kind")[0], REALS[:, :3])
@@ -212,6 +229,7 @@ REFUSED = {
     "huge.npy": (saved_by(np.lib.format.write_array_header_1_0, HUGE), "cannot be read as an array"),
     "tall.mtx": (MARKET + b"9999999999 3 1\n1 1 2\n", "would take over"),
     "full.mtx": (MARKET + b"3 3 9999999999\n1 1 2\n", "claims 9,999,999,999 entries"),
+    "comma.mtx": (MARKET + b"% a, b\n3 3 1\n1 1 2,5\n", "line 4 has ','"),
     "outside.mtx": (MARKET + b"3 3 1\n4 1 2\n", "damaged.*out of bounds"),
     "outside.npz": (saved_by(np.savez, **CSR, indices=[0, 10**6]), "damaged.*indices"),
     "two.npz": (saved_by(np.savez, a=COUNTS, b=REALS), "several arrays, 'a', 'b'.*--use"),
@@ -244,6 +262,13 @@ def test_a_small_file_that_claims_a_huge_table_is_refused(fitted, monkeypatch):
     for name in ["a.parquet", "a.feather", "a.h5ad"]:
         with pytest.raises(SystemExit, match="would take over"):
             fitted(name)
+
+
+def test_a_file_too_large_for_the_memory_is_refused(fitted, monkeypatch):
+    monkeypatch.setattr(guards, "available_bytes", lambda: 100)
+    write("a.csv", COUNTS)
+    with pytest.raises(SystemExit, match="half of the free memory"):
+        fitted("a.csv")
 
 
 def test_a_10x_folder_is_checked_and_never_overwritten(fitted):

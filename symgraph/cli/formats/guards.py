@@ -14,21 +14,16 @@ _GREATEST_RATIO = 250
 _ALWAYS_ALLOWED = 100_000_000
 
 
-def size_limit(stored: int) -> int:
-    """The most bytes that a file of `stored` bytes may expand to."""
-    return min(max(_GREATEST_RATIO * stored, _ALWAYS_ALLOWED), available_bytes() // 2)
-
-
 def check_size(expanded: int, stored: int) -> None:
-    if expanded <= (limit := size_limit(stored)):
-        return
-    needs = f"it would take over {expanded / 1e6:,.0f} MB"
-    if limit < max(_GREATEST_RATIO * stored, _ALWAYS_ALLOWED):
-        raise InputError(f"{needs}, which is more than half of the free memory: map a part of it")
-    raise InputError(
-        f"{needs}, though the file has only {stored:,} bytes. If it is not damaged, unpack it or save it "
-        "without compression and without empty rows"
-    )
+    """Refuse a file in which `stored` bytes stand for `expanded` bytes of memory, if that is too many."""
+    amount = f"{expanded // 1_000_000:,} MB"
+    if expanded > max(_GREATEST_RATIO * stored, _ALWAYS_ALLOWED):
+        raise InputError(
+            f"it would take over {amount}, from only {stored:,} bytes. If it is not damaged, unpack it, or "
+            "save it without compression and without empty rows"
+        )
+    if expanded > available_bytes() // 2:
+        raise InputError(f"it would take over {amount}, more than half of the free memory: map a part of it")
 
 
 def archive(content: bytes) -> zipfile.ZipFile:
@@ -41,7 +36,7 @@ def archive(content: bytes) -> zipfile.ZipFile:
 
 @contextmanager
 def reading(kind: str, library: str | None = None) -> Iterator[None]:
-    """Turn whatever a reader raises into an input error. `library` is one that we do not require."""
+    """Turn whatever a reader raises into an input error. `library` must be installed."""
     if library and find_spec(library) is None:
         raise InputError(f"reading {kind} needs {library}. To install it, run:\n  pip install {library}")
     try:

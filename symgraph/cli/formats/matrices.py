@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import warnings
 from math import prod
 from pathlib import Path
@@ -11,11 +12,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from symgraph.cli.formats.guards import check_size, reading, size_limit
+from symgraph.cli.formats.guards import check_size, reading
 from symgraph.cli.tables.columns import Matrix
 from symgraph.cli.tables.table import InputError, listed, unique
 
 IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_IN_NUMBERS = b"0123456789+-.eE \t\r\n" + b"nan NaN NAN infinity Infinity INF"
+_STEP = 1 << 24  # bytes to unpack between checks of the size
 _BYTES_PER_LINE = 32  # a sparse file need not store its empty rows and columns, but each takes memory here
 
 
@@ -24,12 +27,11 @@ def contents(path: Path) -> bytes:
     check_size(size := path.stat().st_size, size)
     if path.suffix.lower() != ".gz":
         return path.read_bytes()
-    with reading("a .gz file"), gzip.open(path) as file:
-        content = file.read(size_limit(size) + 1)
-        check_size(len(content), size)
-        if file.read(1):
-            raise InputError("it unpacks to more than half of the free memory: map a part of it")
-    return content
+    content = io.BytesIO()
+    with reading("a .gz file"), path.open("rb") as packed, gzip.open(packed) as file:
+        while content.write(file.read(_STEP)):
+            check_size(content.tell(), packed.tell())
+    return content.getvalue()
 
 
 def read_npy(content: bytes) -> Matrix:
@@ -74,11 +76,14 @@ def read_matrix_market(content: bytes) -> Matrix:
     with reading("a Matrix Market file"):
         if (entries := mminfo(io.BytesIO(content))[2]) > len(content):
             raise InputError(f"its header claims {entries:,} entries, but it has only {len(content):,} bytes")
-        # The parser of some versions of SciPy crashes on a zero byte, or if the last line has no end.
-        if b"\0" in content:
-            raise InputError("it is damaged: a Matrix Market file is text, and this has zero bytes")
-        ended = content if content.endswith(b"\n") else content + b"\n"
-        return Matrix(_checked(mmread(io.BytesIO(ended), spmatrix=False), len(content)))
+        # SciPy ignores what follows a number: it takes 2,5 as 2, and 1e3 as 1 in a matrix of integers.
+        banner, _, rest = content.partition(b"\n")
+        body = re.sub(rb"\A(\s*%.*\n)+", b"", rest)
+        if odd := body.translate(None, _IN_NUMBERS)[:1]:
+            line = content.count(b"\n", 0, len(content) - len(body) + body.index(odd)) + 1
+            raise InputError(f"line {line} has {odd.decode('latin-1')!r}, which is no part of a plain number")
+        text = b"\n".join([re.sub(rb"(?i)\S*integer", b"real", banner), body, b""])
+        return Matrix(_checked(mmread(io.BytesIO(text), spmatrix=False), len(content)))
 
 
 def read_10x(folder: Path, notes: list[str]) -> Matrix:

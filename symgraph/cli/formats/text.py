@@ -44,9 +44,11 @@ def transposed(text: str, hints: Hints) -> tuple[str, Hints]:
     text = without_markdown(text)
     layout = find_layout(text, replace(hints, header=True), [])
     body = islice(lines(text), layout.lines_above, None)
-    rows = [layout.names, *filter(any, csv.reader(body, delimiter=layout.separator, skipinitialspace=True))]
-    corner = layout.names[0]
-    has_names = not corner or is_id_name(corner) or "gene" in corner.lower()  # even if they are numbers
+    corner, *names = layout.names
+    has_genes = bool(re.match(r"(?i)genes?(\b|_|id|name|symbol)", corner))
+    has_names = not corner or is_id_name(corner) or has_genes  # even if they are numbers
+    cells = csv.reader(body, delimiter=layout.separator, skipinitialspace=True)
+    rows = [["cell" if has_genes else corner, *names], *filter(any, cells)]
     header = True if hints.header is None and has_names else hints.header
     return as_csv(zip_longest(*rows)), Hints("\t", layout.decimal, header)
 

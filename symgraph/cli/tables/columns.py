@@ -50,6 +50,8 @@ class Matrix:
 def sheet_table(sheet: Sheet, roles: Roles, notes: list[str]) -> Table:
     frame, names = sheet.frame, list(sheet.frame)
     frame = frame[frame.notna().any(axis=1)]
+    if frame.empty:
+        raise InputError("it has no rows of data")
     frame = frame[kept_rows(frame.index.to_numpy(), roles, notes)]
     _refuse_units_and_totals(frame)
     labels = None if roles.labels is None else find_column(roles.labels, names)

@@ -25,7 +25,7 @@ def labels_from(text: str, table: Table, chosen: str | None) -> tuple[str | None
 
     `chosen` is the name or number of the file's column that holds them.
     """
-    size, rows = len(table.features), _rows(text.rstrip().split("\n"), table)
+    size, rows = table.features.shape[0], _rows(text.rstrip().split("\n"), table)
     # In a single column, a blank line is a missing label if the count needs it.
     filled = [row for row in rows if any(row)]
     if not filled:
@@ -127,7 +127,7 @@ def _has_header(rows: list[Row], table: Table, chosen: str | None) -> bool:
         if is_chosen or _HEADING.fullmatch(heading) or is_id_name(heading):
             return True
         is_above_numbers = all(is_number(cell) for cell in cells if cell)
-        is_one_too_many = len(cells) == len(table.features)
+        is_one_too_many = len(cells) == table.features.shape[0]
         if len(rows[0]) > 1 and not heading and (is_one_too_many or _is_count(cells)):
             return True  # pandas leaves its index unnamed
         if not holds_data and is_above_numbers and len(rows[0]) > 1:
