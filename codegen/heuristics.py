@@ -72,6 +72,26 @@ class Heuristics:
     max_panel_bytes: int = 64 << 20  # and the copy is no larger than this
     min_packed_elements: int = 1 << 16  # a copy this large, for one matmul, is made a block at a time
 
+    # Convolutions
+    convolves_by_procedures: bool = True  # if not, every one is a plain sum
+    min_winograd_work: int = 1 << 24  # multiply-adds of the direct sum; less does not repay compiling
+    min_winograd_channels: int = 16
+    max_winograd_products: int = 49  # for one tile; the code of the transforms grows with them
+    max_winograd_share: float = 0.8  # its estimated time, relative to that of the direct sum
+    winograd_transform_cost: float = 5  # of one element of a plane of tiles, in multiply-adds
+    winograd_channels: int = 64  # in a block
+    winograd_tiles: int = 64  # in a block
+    winograd_parts: int = 16  # the work is divided into about this many for the threads...
+    winograd_split: tuple[int, int] = (96, 512)  # ...with at least and at most this many tiles in each
+    min_planar_work: int = 1 << 19  # multiply-adds, for vectors along rows of pixels
+    planar_patch: int = 1024  # results of each output in one part
+    max_unrolled_taps: int = 49  # of a depthwise convolution
+    typical_lanes: int = 8  # lowering does not know the target
+    # These three are in multiply-adds of the microkernel.
+    depthwise_cost: float = 3  # of one, with vectors along the groups
+    narrow_convolution_cost: float = 12  # of one in a sum that is too narrow for the microkernel
+    transposition_cost: float = 30  # of an element
+
     # Copies that transpose
     min_transposed_side: int = 8  # for a call of the routine
     min_transposed_elements: int = 2048

@@ -39,6 +39,7 @@ class Compiler(Backend, Protocol[Code]):
     """A back end that generates code. Only `load` sees any arrays, or needs the machine that will run it."""
 
     outlines: bool  # an op that is not native becomes a function of its own, and is not expanded in line
+    has_microkernel: bool  # and vectors, without which a convolution should not become a procedure
 
     def is_native(self, target: Target, expr: Expr) -> bool:
         """Whether `emit` takes this scalar op on these dtypes. The others are legalised away."""

@@ -97,6 +97,8 @@ class NativeProgram(Program):
                 if first != length and (x, axis) not in self.declared:
                     self.longest[x, axis] = max(first, length, self.longest.get((x, axis), 0))
         machine = target.host()
+        if not self.backend.has_microkernel:
+            machine = machine.tuned(convolves_by_procedures=False)
         with compiling():
             variant = lower_variant(
                 self.definition,

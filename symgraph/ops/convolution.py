@@ -102,7 +102,7 @@ class Conv(Op):
     def input_vjp(self, g: Cotangent, out: Variable, position: int) -> Cotangent | None:
         operands = list(out.inputs[:2])
         operands.insert(self.gives, g.value)
-        wanted = self._roles[position]
+        wanted = self.roles[position]
         x = operands.pop(wanted)
         spatial = sizes_of(x)[1:-2] if wanted != RESULT else ()
         batch = {} if FILTERS in (self.gives, wanted) else {0: 0}  # the items of a batch are independent
@@ -112,20 +112,20 @@ class Conv(Op):
     def input_jvp(self, t: Tangent, out: Variable, position: int) -> Tangent | None:
         inputs = list(out.inputs)
         inputs[position] = t.value
-        batch = {} if FILTERS in (self.gives, self._roles[position]) else {0: 0}
+        batch = {} if FILTERS in (self.gives, self.roles[position]) else {0: 0}
         return masked(self(*inputs), reached(t.selected, batch, out))
 
     def batched(self, out: Variable, xs: Sequence[Batched], rows: BatchPass) -> Variable | None:
         """The rows join the axis that only the mapped inputs and the result have."""
-        mapped = {role: x.value for role, x in zip(self._roles, xs, strict=False) if x.is_mapped}
+        mapped = {role: x.value for role, x in zip(self.roles, xs, strict=False) if x.is_mapped}
         axes = next(axes for axes in _SHARED_AXES if axes.keys() == {*mapped, self.gives})
         inputs = [x.value for x in xs]
         for role, x in mapped.items():
-            inputs[self._roles.index(role)] = merged_rows(x, axes[role])
+            inputs[self.roles.index(role)] = merged_rows(x, axes[role])
         return split_rows(self(*inputs), axes[self.gives], x, axes[role])
 
     @property
-    def _roles(self) -> list[int]:
+    def roles(self) -> list[int]:
         """Which tensor each of the first two inputs is."""
         return [role for role in (IMAGE, FILTERS, RESULT) if role != self.gives]
 

@@ -12,7 +12,7 @@ from symgraph_codegen.backends.llvm.builder import Value
 from symgraph_codegen.backends.llvm.transposing import transposed
 from symgraph_codegen.dtypes import FLOAT32, FLOAT64
 from symgraph_codegen.ir import loops, sizes
-from tests.helpers import assert_matches_oracle, assert_same, compiled, like, run
+from tests.helpers import assert_matches_oracle, assert_same, compiled, like, run, tune
 from tests.loop_trees import find, loop_tree
 
 
@@ -81,7 +81,11 @@ def test_a_loop_packs_its_weights_once_unless_it_changes_them(rng, guarded):
         ((2, 16, 4, 5, 6), (9, 16, 2, 3, 2), {"filter_dilation": (1, 1, 2)}, False),  # more loops than levels
     ],
 )
-def test_a_convolution_and_its_gradients_are_nested_matmuls(image, filters, options, symbolic, rng, guarded):
+def test_a_convolution_and_its_gradients_are_nested_matmuls(
+    image, filters, options, symbolic, rng, guarded, monkeypatch
+):
+    tune(monkeypatch, convolves_by_procedures=False)
+
     def build(x, w):
         y = (T.nnet.conv2d if x.ndim == 4 else T.nnet.conv3d)(x, w, **options)
         return [y, *T.grad(T.sum(y * y), [x, w])]

@@ -10,7 +10,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph_codegen.ir import loops
 from symgraph_codegen.ir.sizes import Symbol, atoms, estimate, free_in, stride
-from tests.helpers import assert_matches_oracle, assert_same, compiled, run
+from tests.helpers import assert_matches_oracle, assert_same, compiled, run, tune
 from tests.loop_trees import expressions, find, loop_tree, parallel_kernels
 
 
@@ -308,7 +308,9 @@ def test_updating_a_few_rows_costs_those_rows(update, rng):
     assert max(estimate(loop.stop) for loop in find(loops.Loop, loop_tree(f))) < len(start)
 
 
-def test_convolution_needs_no_more_scratch_than_a_few_copies_of_its_operands(rng):
+def test_convolution_needs_no_more_scratch_than_a_few_copies_of_its_operands(rng, monkeypatch):
+    tune(monkeypatch, convolves_by_procedures=False)
+
     def gradients(x, w):
         return T.grad((T.nnet.conv2d(x, w, border_mode="half") ** 2).sum(), [x, w])
 

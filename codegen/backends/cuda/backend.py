@@ -16,7 +16,7 @@ from symgraph_codegen.target import Target
 
 
 class CudaBackend(Compiler[Module]):
-    name, can_profile, outlines = "cuda", False, True
+    name, can_profile, outlines, has_microkernel = "cuda", False, True, False
 
     def __init__(self) -> None:
         self.memory = self.device = device()

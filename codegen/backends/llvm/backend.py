@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class LlvmBackend(Compiler[Module]):
-    name, can_profile, outlines = "llvm", True, False
+    name, can_profile, outlines, has_microkernel = "llvm", True, False, True
     memory: Memory = HOST_MEMORY
 
     def __init__(self, threads: ThreadSettings, blas_table: int = 0) -> None:

@@ -76,6 +76,11 @@ class KernelEmitter(ValueEmitter):
                     self.expr(x) if isinstance(x, Expr) else self.pointer(x.buffer, x.offset)
                     for x in arguments
                 ]
+                if routine.startswith("conv."):
+                    from symgraph_codegen.backends.llvm.convolution import call_convolution
+
+                    call_convolution(b, routine, passed)
+                    return
                 for position in reversed(range(listed)):
                     b.set_item(passed[0], position, passed.pop())
                 if b.target.is_standalone:  # Fortran takes the length of each letter after all the arguments

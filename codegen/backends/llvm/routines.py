@@ -20,6 +20,10 @@ def routines_module(names: tuple[str, ...], target: Target) -> Module:
         define_sorter(module, names[0])
     elif names[0].startswith("transpose."):
         define_transpose(module, names[0])
+    elif names[0].startswith("conv."):
+        from symgraph_codegen.backends.llvm.convolution import define_convolution
+
+        define_convolution(module, names[0])
     elif names[0].startswith("callback."):
         define_callbacks(module)
     elif "." in names[0]:

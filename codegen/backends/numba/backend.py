@@ -19,7 +19,7 @@ DIALECT = Dialect("symgraph_codegen.backends.numba.library", {"pow": "{} ** {}"}
 
 
 class NumbaBackend(Compiler[Module]):
-    name, can_profile, outlines = "numba", False, True
+    name, can_profile, outlines, has_microkernel = "numba", False, True, False
     memory: Memory = HOST_MEMORY
 
     def is_native(self, target: Target, expr: Expr) -> bool:

@@ -1,15 +1,18 @@
 """Convolutions as stages that the scheduler recognises as matrix products, read straight from the image."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from symgraph.compile.lowering import At, Lowering, dtype_of, lowers
+from symgraph.compile.rules.depthwise import lower_depthwise
+from symgraph.compile.rules.layouts import viewed
 from symgraph.graph.variable import Variable
 from symgraph.ops.convolution import FILTERS, IMAGE, Conv, Fold, Windows
 from symgraph_codegen.dtypes import DType
 from symgraph_codegen.ir.expr import Expr, const
 from symgraph_codegen.ir.float16 import with_wide_accumulator
-from symgraph_codegen.ir.sizes import Size, estimate, flatten, indices
-from symgraph_codegen.ir.stages import Stage, elementwise, loops_of, through_views
+from symgraph_codegen.ir.sizes import Size, estimate, indices
+from symgraph_codegen.ir.stages import Stage, elementwise, loops_of
 
 
 def _zeros(name: str, shape: At, dtype: DType) -> Stage:
@@ -19,6 +22,9 @@ def _zeros(name: str, shape: At, dtype: DType) -> Stage:
 @lowers(Conv)
 def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr | Stage:
     image, filters, result = op.all_shapes(lowering.sizes, *(lowering.operands[x] for x in node.inputs))
+    for special in (_by_procedure, lower_depthwise):
+        if found := special(lowering, op, node, result_at, (image, filters, result)):
+            return found
     (batch, *counts, groups, outputs), (_, *widths, channels, _) = result, filters
     # With the channels last, one row of a window is contiguous: its last axis and the channels are one loop.
     merges = bool(widths) and groups == 1 and op.dilations[-1] == 1
@@ -47,7 +53,7 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
         "add",
     )
     stage = replace(stage, origin=str(node.origin))
-    if op.gives == IMAGE:
+    if op.gives == IMAGE and {*widths, *op.strides} != {1}:  # otherwise each pixel has one window
         stage = replace(stage, base=_zeros(stage.name, image, dtype_of(node)))
     if op.gives != FILTERS:
         return stage
@@ -61,13 +67,18 @@ def _conv(lowering: Lowering, op: Conv, node: Variable, result_at: At) -> Expr |
     return copy.load([g, o, c, *k])
 
 
+def _by_procedure(lowering: Lowering, op: Conv, node: Variable, at: At, shapes: Sequence[At]) -> Expr | None:
+    is_literal = all(isinstance(size, int) and size > 0 for size in shapes[FILTERS])
+    if not (lowering.sizes.heuristics.convolves_by_procedures and is_literal and node.dtype != "float16"):
+        return None
+    from symgraph.compile.rules.convolution_procedures import Convolution
+
+    convolution = Convolution(lowering, op, node, shapes)
+    return convolution.by_winograd(at) or convolution.by_planes(at)
+
+
 def _contiguous(lowering: Lowering, stage: Stage) -> Stage:
-    element = through_views(stage.load(indices(stage.shape)))
-    if element.op == "load" and flatten(element.at, element.source.shape) == flatten(
-        indices(stage.shape), stage.shape
-    ):
-        return stage
-    return lowering.in_c_order(stage)
+    return stage if viewed(stage) else lowering.in_c_order(stage)
 
 
 def _in_image(op: Windows | Fold, at: At) -> At:

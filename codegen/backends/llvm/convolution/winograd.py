@@ -1,0 +1,356 @@
+"""The shared routines that run one part of a convolution. `algorithms/winograd.py` explains the method.
+
+One driver serves every shape. It is given the microkernel, and a small routine for each tensor's transform.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+from symgraph_codegen.algorithms.winograd import (
+    FILTERS,
+    IMAGE,
+    MOST_ROWS,
+    RESULT,
+    Combination,
+    Form,
+    Part,
+    products_along,
+)
+from symgraph_codegen.backends.llvm.builder import POINTER, VOID, Builder, Module, Value, constant
+from symgraph_codegen.backends.llvm.offsets import Offsets
+from symgraph_codegen.backends.llvm.transposing import store_first_lanes
+from symgraph_codegen.dtypes import FLOAT32, INT64
+from symgraph_codegen.passes.contractions import microkernel_for
+from symgraph_codegen.target import CACHE_LINE
+
+_DRIVER = "conv.winograd.driver"
+_TENSORS = ("image", "filters", "result")
+_ARRAYS = (*_TENSORS, *(f"{x}_planes" for x in _TENSORS), "taps")
+_ROUTINES = (*(f"transform_{x}" for x in _TENSORS), "matmul", "pack", "transpose")
+_TYPICAL_ROWS = 48
+_Words: TypeAlias = tuple[Value | int, ...]
+_RIGHT, _LEFT, _WANTED = range(3)  # the order in which a block visits the tensors
+
+
+def call_winograd(b: Builder, name: str, arguments: Sequence[Value]) -> None:
+    form = Form.named(name)
+    geometry = ".".join(map(str, form[1:5]))
+    tile = microkernel_for(FLOAT32, _TYPICAL_ROWS, form.matmul_columns, b.target)
+    routines = [
+        *(f"conv.winograd.{role}.{int(role == form.gives)}.{form.is_ragged}.{geometry}" for role in range(3)),
+        f"matmul.float32.{tile.columns}.{tile.rows}",
+        f"pack.float32.{tile.columns}.rows",
+        "transpose.float32",
+    ]
+    down, across = _products(*form[1:5])
+    b.call(_DRIVER, VOID, *arguments, *map(b.module.address_of, routines), *form[:5], len(down) * len(across))
+
+
+def define_winograd(module: Module, name: str) -> None:
+    if name == _DRIVER:
+        _Driver(module).emit()
+    else:
+        role, is_wanted, is_ragged, *geometry = map(int, name.split(".")[2:])
+        axes = [[product[role] for product in axis] for axis in _products(*geometry)]
+        _define_transform(module, name, role, bool(is_wanted), bool(is_ragged), axes)
+
+
+def _products(height: int, width: int, down: int, across: int) -> list[list[tuple[Combination, ...]]]:
+    return [products_along(height, down), products_along(width, across)]
+
+
+class _Block(NamedTuple):
+    """The arguments of a transform. Each row of the planes belongs to one tile, or to one row of filters."""
+
+    planes: Value
+    plane_pitch: Value
+    row_pitch: Value
+    tensor: Value
+    corners: Value  # a table of where each row's window starts in the tensor
+    down: Value  # these two are the strides within a window
+    across: Value
+    rows: Value
+    columns: Value
+
+
+class _Driver:
+    """Takes a block of tiles at a time, and within that, a slab of the channels that are summed over.
+
+    The second attempt is the direct sum. Its tiles are single results, and it has a plane for each tap.
+    """
+
+    def __init__(self, module: Module) -> None:
+        words = (*Form._fields[:5], "products")
+        parameters = dict.fromkeys(_ARRAYS, POINTER) | dict.fromkeys(Part._fields, INT64)
+        parameters |= dict.fromkeys(_ROUTINES, POINTER) | dict.fromkeys(words, INT64)
+        self.b = b = module.function(_DRIVER, VOID, **parameters)
+        self.given = dict(zip(parameters, b.parameters, strict=True))
+        self.part = Part(*(self.given[name] for name in Part._fields))
+        self.gives = [b.compare(self.given["gives"], "eq", role) for role in range(3)]
+        self.taps = b.mul(self.given["window_height"], self.given["window_width"])
+        self.failed = b.alloca(1)
+        self.corners = Offsets(b, [constant(1)] * 6, 1, MOST_ROWS)
+
+    def emit(self) -> None:
+        b, part, gives = self.b, self.part, self.gives
+        depth = self._choose(gives, part.outputs, 1, part.channels)
+        slab_depth = self._choose(gives, part.output_block, 1, part.channel_block)
+        has_one_slab = b.all(b.compare(depth, "sle", slab_depth), b.negate(gives[FILTERS]))
+        with b.loop(0, 2) as attempt:
+            self.is_direct, self.side = b.compare(attempt.counter, "eq", 1), b.sub(2, attempt.counter)
+            b.store(self.failed, 0)
+            self._clear_image()
+            first = b.select(self.is_direct, part.first_direct_tile, part.first_tile)
+            stop = b.select(self.is_direct, part.stop_direct_tile, part.stop_tile)
+            # The blocks have like lengths. A sum over no tiles still has one, which writes its zeros.
+            count = b.max(b.sub(stop, first), 1)
+            length = b.op("and", b.add(self._ceiling(count, self._ceiling(count, part.tile_block)), 1), -2)
+            with b.loop(first, b.add(first, count), length) as block:
+                self.first_tile, self.tiles = block.counter, b.min(b.sub(stop, block.counter), length)
+                earlier_tiles, later_tiles = b.sub(block.counter, first), b.sub(stop, block.counter)
+                with b.loop(0, depth, slab_depth) as slab:
+                    is_last = b.select(
+                        gives[FILTERS],
+                        b.compare(later_tiles, "sle", length),
+                        b.compare(b.sub(depth, slab.counter), "sle", slab_depth),
+                    )
+                    keeps_filters = b.all(has_one_slab, b.compare(earlier_tiles, "sgt", 0))
+                    earlier = b.select(gives[FILTERS], earlier_tiles, slab.counter)
+                    self._slab(slab.counter, earlier, keeps_filters, is_last)
+                    slab.stop = self._has_failed()
+                block.stop = self._has_failed()
+            attempt.stop = b.negate(self._has_failed())
+        b.ret()
+
+    def _slab(self, start: Value, earlier: Value, keeps_filters: Value, is_last: Value) -> None:
+        """Transform the operands and multiply their planes. The last slab transforms the result back."""
+        b, part, gives = self.b, self.part, self.gives
+        self.first_channel = b.add(part.first_channel, b.select(gives[RESULT], start, 0))
+        self.first_output = b.add(part.first_output, b.select(gives[IMAGE], start, 0))
+        self.channels = b.min(b.sub(part.channels, self.first_channel), part.channel_block)
+        self.outputs = b.min(b.sub(part.outputs, self.first_output), part.output_block)
+        roles = [self._choose(gives, *x) for x in ((FILTERS, RESULT, FILTERS), (RESULT, IMAGE, IMAGE))]
+        roles.append(self.given["gives"])
+        steps = b.select(keeps_filters, _LEFT, _RIGHT), b.select(is_last, _WANTED + 1, _WANTED)
+        with b.loop(*steps) as step:
+            now = [b.compare(step.counter, "eq", x) for x in (_RIGHT, _LEFT, _WANTED)]
+            self._transform(self._flags(self._choose(now, *roles)), now[_WANTED])
+            with b.when(now[_LEFT]):
+                self._multiply([self._flags(role) for role in roles], earlier)
+            step.stop = self._has_failed()
+
+    def _multiply(self, roles: Sequence[Sequence[Value]], earlier: Value) -> None:
+        b, gives = self.b, self.gives
+        right, left, result = map(self._planes, roles)
+        rows = b.select(gives[FILTERS], self.channels, self.tiles)
+        columns = b.select(gives[IMAGE], self.channels, self.outputs)
+        depth = self._choose(gives, self.outputs, self.tiles, self.channels)
+        left_strides = b.select(gives[FILTERS], 1, left[2]), b.select(gives[FILTERS], left[2], 1)
+        with b.loop(0, b.select(self.is_direct, self.taps, self.given["products"])) as plane:
+            c, x, y = (
+                b.element(at, b.mul(plane.counter, pitch), FLOAT32) for at, pitch, _ in (result, left, right)
+            )
+            adds = b.op("or", earlier, b.select(b.compare(result[1], "eq", 0), plane.counter, 0))
+            matrices = (c, result[2], 1, x, *left_strides, y, right[2], 1)
+            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, self.given["pack"], adds)
+
+    def _planes(self, role: Sequence[Value]) -> tuple[Value, Value, Value]:
+        """A tensor's planes, their pitch, and that of their rows. Direct results have one plane."""
+        b, part, line = self.b, self.part, CACHE_LINE // FLOAT32.itemsize
+        planes = self._choose(role, *(self.given[f"{x}_planes"] for x in _TENSORS))
+        pitch = self._choose(
+            role, part.image_pitch, part.filters_pitch, b.select(self.is_direct, 0, part.result_pitch)
+        )
+        columns = b.select(self._has_channels_last(role), part.channel_block, part.output_block)
+        return planes, pitch, b.op("and", b.add(columns, line - 1), -line)
+
+    def _has_channels_last(self, role: Sequence[Value]) -> Value:
+        return self.b.op("or", role[IMAGE], self.b.all(role[FILTERS], self.gives[IMAGE]))
+
+    def _transform(self, role: Sequence[Value], is_wanted: Value) -> None:
+        b, block = self.b, self._block(role)
+        with b.when(b.all(role[FILTERS], b.negate(is_wanted))):
+            self._move_filters(to_taps=True)
+        with b.when(self.is_direct):
+            self._copy(block, role, is_wanted)
+        with b.when(b.negate(self.is_direct)):
+            routine = self._choose(role, *(self.given[f"transform_{x}"] for x in _TENSORS))
+            b.store(self.failed, b.call(routine, INT64, *block))
+        with b.when(b.all(role[FILTERS], is_wanted)):
+            self._move_filters(to_taps=False)
+
+    def _block(self, role: Sequence[Value]) -> _Block:
+        b, part, given = self.b, self.part, self.given
+        has_channels_last = self._has_channels_last(role)
+        columns = b.select(has_channels_last, self.channels, self.outputs)
+        rows = b.select(role[FILTERS], b.select(has_channels_last, self.outputs, self.channels), self.tiles)
+        # The filters are read from `taps`, whose axes are in the order that `_move_filters` gives them.
+        tap = b.select(self.gives[IMAGE], b.mul(rows, columns), columns)
+        row = b.select(self.gives[IMAGE], columns, b.mul(self.taps, columns))
+        is_flipped = b.compare(part.is_flipped, "ne", 0)
+        first_tap = b.select(is_flipped, b.mul(b.sub(self.taps, 1), tap), 0)
+        across = self._choose(role, part.channels, b.select(is_flipped, b.sub(0, tap), tap), part.outputs)
+        even_rows, even_columns = (b.op("and", b.add(n, 1), -2) for n in (part.rows, part.columns))
+        down = b.mul(across, self._choose(role, part.width, given["window_width"], even_columns))
+        steps = [b.mul(self.side, b.select(role[IMAGE], given[f"stride_{x}"], 1)) for x in ("across", "down")]
+        grid = [self._ceiling(n, self.side) for n in (part.columns, part.rows)]
+        first = b.select(role[FILTERS], 0, self.first_tile)
+        self.corners.extents = [b.select(role[FILTERS], rows, grid[0]), grid[1], constant(1)]
+        self.corners.length, height = b.add(first, rows), b.select(role[IMAGE], part.height, even_rows)
+        along = b.select(role[FILTERS], row, b.mul(steps[0], across))
+        self.corners.strides = [[along, b.mul(steps[1], down), b.mul(height, down)]]
+        self.corners.move_window(first)
+        tensor = b.element(
+            self._choose(role, given["image"], given["taps"], given["result"]),
+            self._choose(role, self.first_channel, first_tap, self.first_output),
+            FLOAT32,
+        )
+        return _Block(*self._planes(role), tensor, self.corners.tables[0], down, across, rows, columns)
+
+    def _move_filters(self, to_taps: bool) -> None:
+        """Copy a block of the filters to or from `taps`, which has the columns of their planes last.
+
+        It is (channels, taps, outputs), or for the image's gradient (taps, outputs, channels).
+        """
+        b, taps, pitch = self.b, self.given["taps"], self.b.mul(self.part.channels, self.taps)
+        corner = b.add(b.mul(self.first_output, pitch), b.mul(self.first_channel, self.taps))
+        block, none = b.element(self.given["filters"], corner, FLOAT32), (1, 0)
+        outputs, rest = (self.outputs, pitch), (b.mul(self.channels, self.taps), self.outputs)
+        if not to_taps:
+            b.call(self.given["transpose"], VOID, block, taps, *rest, *none * 2, *outputs, *none * 2)
+            return
+        usual: _Words = (*outputs, *none, *none, *rest)
+        for_image: _Words = (
+            self.channels,
+            self.taps,
+            *outputs,
+            *none,
+            self.taps,
+            b.mul(self.channels, self.outputs),
+        )
+        levels = (b.select(self.gives[IMAGE], *pair) for pair in zip(for_image, usual, strict=True))
+        b.call(self.given["transpose"], VOID, taps, block, *levels, *none * 2)
+
+    def _copy(self, block: _Block, role: Sequence[Value], is_wanted: Value) -> None:
+        """The direct sum's transform: each element of a window goes to its own plane, or comes from it."""
+        b, lanes, adds = self.b, self.b.target.lanes(FLOAT32), self.b.all(is_wanted, role[IMAGE])
+        with b.loop(0, b.select(role[RESULT], 1, self.taps)) as tap, b.loop(0, block.rows) as row:
+            i, j = (b.op(x, tap.counter, self.given["window_width"]) for x in ("udiv", "urem"))
+            offset = b.add(
+                b.item(block.corners, row.counter), b.add(b.mul(i, block.down), b.mul(j, block.across))
+            )
+            own = b.add(b.mul(tap.counter, block.plane_pitch), b.mul(row.counter, block.row_pitch))
+            ends = b.element(block.planes, own, FLOAT32), b.element(block.tensor, offset, FLOAT32)
+            sides = b.select(is_wanted, *ends), b.select(is_wanted, *ends[::-1])
+            with b.loop(0, block.columns, lanes) as column:
+                source, target = (b.element(x, column.counter, FLOAT32) for x in sides)
+                inside = b.first_lanes(count := b.sub(block.columns, column.counter), lanes)
+                new, old = (b.load(x, FLOAT32, lanes, inside) for x in (source, target))
+                store_first_lanes(b, [target], [b.select(adds, b.op("fadd", old, new), new)], count)
+
+    def _clear_image(self) -> None:
+        b, part, lanes = self.b, self.part, self.b.target.lanes(FLOAT32)
+        count = b.min(b.sub(part.channels, part.first_channel), part.channel_block)
+        with b.loop(part.first_pixel, part.stop_pixel) as pixel, b.loop(0, count, lanes) as column:
+            offset = b.add(b.add(b.mul(pixel.counter, part.channels), part.first_channel), column.counter)
+            place, zeros = (
+                b.element(self.given["image"], offset, FLOAT32),
+                b.splat(constant(0, FLOAT32), lanes),
+            )
+            store_first_lanes(b, [place], [zeros], b.sub(count, column.counter))
+
+    def _flags(self, role: Value) -> list[Value]:
+        return [self.b.compare(role, "eq", x) for x in range(3)]
+
+    def _choose(
+        self, flags: Sequence[Value], first: Value | int, second: Value | int, third: Value | int
+    ) -> Value:
+        return self.b.select(flags[0], first, self.b.select(flags[1], second, third))
+
+    def _ceiling(self, a: Value, divisor: Value) -> Value:
+        return self.b.op("udiv", self.b.add(a, self.b.sub(divisor, 1)), divisor)
+
+    def _has_failed(self) -> Value:
+        return self.b.compare(self.b.load(self.failed), "ne", 0)
+
+
+def _define_transform(
+    module: Module, name: str, role: int, is_wanted: bool, is_ragged: bool, axes: list[list[Combination]]
+) -> None:
+    """The routine gives 1 if the block must be done by the direct sum."""
+    parameters = {x: POINTER if x in ("planes", "tensor", "corners") else INT64 for x in _Block._fields}
+    b, lanes = module.function(name, INT64, **parameters), module.target.lanes(FLOAT32)
+    block, zeros = _Block(*b.parameters), b.splat(constant(0, FLOAT32), lanes)
+    products = list(itertools.product(*(range(len(axis)) for axis in axes)))
+
+    def place(window: Value, at: Sequence[int]) -> Value:
+        line = b.element(window, b.mul(block.down, at[0]), FLOAT32)
+        return b.element(line, b.mul(block.across, at[1]), FLOAT32)
+
+    with b.loop(0, block.rows, carried=[zeros]) as row:
+        corner, own = b.item(block.corners, row.counter), b.mul(row.counter, block.row_pitch)
+        with b.loop(0, block.columns, lanes, row.carried) as column:
+            inside = b.first_lanes(b.sub(block.columns, column.counter), lanes) if is_ragged else None
+            window = b.element(block.tensor, b.add(corner, column.counter), FLOAT32)
+            planes = [b.element(block.planes, b.add(own, column.counter), FLOAT32)]
+            for _ in products[1:]:
+                planes.append(b.element(planes[-1], block.plane_pitch, FLOAT32))
+
+            fault = zeros  # NaN in the lanes that have one
+            if is_wanted:
+                loaded = {
+                    at: b.load(plane, FLOAT32, lanes) for at, plane in zip(products, planes, strict=True)
+                }
+                values = _transformed(b, loaded, [*map(_transposed, axes)])
+                for at, value in values.items():
+                    target = place(window, at)
+                    old = b.load(target, FLOAT32, lanes, inside) if role == IMAGE else None
+                    b.store(target, b.op("fadd", old, value) if old else value, inside)
+                fault = b.op("fmul", _weighted_sum(b, [(1, x) for x in values.values()]), zeros)
+            else:
+                positions = itertools.product(*map(_transposed, axes))
+                loaded = {at: b.load(place(window, at), FLOAT32, lanes, inside) for at in positions}
+                if role == FILTERS:
+                    any_zero = reduce(
+                        lambda x, y: b.op("or", x, y), (b.compare(x, "oeq", zeros) for x in loaded.values())
+                    )
+                    fault = b.select(any_zero, constant(float("nan"), FLOAT32), zeros)
+                values = _transformed(b, loaded, [dict(enumerate(axis)) for axis in axes])
+                for plane, value in zip(planes, values.values(), strict=True):
+                    b.store(plane, value)
+            if fault is not zeros:
+                column.carried = [
+                    b.op("fadd", column.carried[0], b.select(inside, fault, zeros) if inside else fault)
+                ]
+        row.carried = column.carried
+    b.ret(b.convert("zext", b.any(b.compare(row.carried[0], "uno", zeros)), INT64))
+
+
+def _transposed(combinations: Sequence[Combination]) -> dict[int, Combination]:
+    positions = sorted({x for each in combinations for x in each})
+    return {x: {n: each[x] for n, each in enumerate(combinations) if x in each} for x in positions}
+
+
+def _transformed(
+    b: Builder, values: Mapping[tuple[int, ...], Value], matrices: Sequence[Mapping[int, Combination]]
+) -> dict[tuple[int, ...], Value]:
+    """A small matrix of vectors, multiplied by a constant matrix on each side. The result is in C order."""
+    down, across = matrices
+    columns = sorted({j for _, j in values})
+    result: dict[tuple[int, ...], Value] = {}
+    for i, rows in down.items():
+        line = {j: _weighted_sum(b, [(w, values[n, j]) for n, w in rows.items()]) for j in columns}
+        result |= {(i, j): _weighted_sum(b, [(w, line[n]) for n, w in x.items()]) for j, x in across.items()}
+    return result
+
+
+def _weighted_sum(b: Builder, terms: Sequence[tuple[float, Value]]) -> Value:
+    """Terms whose weights have one magnitude share a multiplication. One of each such set is positive."""
+    sums: dict[float, Value] = {}
+    for weight, term in sorted(terms, key=lambda term: term[0] < 0):
+        size = abs(weight)
+        sums[size] = b.op("fsub" if weight < 0 else "fadd", sums[size], term) if size in sums else term
+    scaled = (x if size == 1 else b.op("fmul", x, constant(size, FLOAT32)) for size, x in sums.items())
+    return reduce(lambda x, y: b.op("fadd", x, y), scaled)
