@@ -20,7 +20,7 @@ from symgraph.manifold.arrays import Array
 # Text is drawn as it is written, and stays text that an editor can change.
 _STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "pdf.fonttype": 42}
 _MOST_AS_SHAPES = 20_000  # points; more are one image within an SVG or a PDF, which then opens quickly
-_ROUNDS = 12
+_ROUNDS = 14
 _SHADES = 64
 _LEGEND_ROWS = 25
 _DPI = 200
@@ -70,9 +70,10 @@ def _draw_points(axes: Axes, plane: Array, groups: Array, colours: Sequence[str]
         x, y = plane[order].T
         axes.scatter(x, y, c=to_rgba_array(colours)[groups[order]], s=width**2, linewidths=0)
         return
-    # Markers of one colour draw many times faster, so the colours take turns.
+    # Markers of one colour draw many times faster, so the colours take turns. The turns get shorter,
+    # since a long last turn would paint a crowded place in one colour.
     axes.set_rasterization_zorder(1)
-    for rows in np.array_split(order, _ROUNDS):
+    for rows in np.split(order, (len(order) * (1 - 0.7 ** np.arange(1, _ROUNDS))).astype(int)):
         for group in np.unique(groups[rows]):
             x, y = plane[rows[groups[rows] == group]].T
             style: Any = {"color": colours[group], "markersize": width, "markeredgewidth": 0, "zorder": 0}
