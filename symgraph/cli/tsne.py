@@ -64,7 +64,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the map").add_argument
     add("--perplexity", type=float, default=30.0, help="about how many neighbours a point has (default: 30)")
     add("--metric", default="euclidean", help="euclidean (the default), cosine, precomputed, manhattan ...")
-    add("--method", default="auto", choices=["auto", "exact", "sparse", "fft"], help="(default: by size)")
+    methods = ["auto", "exact", "sparse", "barnes_hut", "fft"]
+    add("--method", default="auto", choices=methods, help="(default: by size)")
     add("--dimensions", type=_positive, default=2, metavar="N", help="the page shows three (default: 2)")
     add("--iterations", type=_positive, default=1000, metavar="N", help="(default: 1000)")
     add("--seed", type=_count, default=0, metavar="N", help="(default: 0)")

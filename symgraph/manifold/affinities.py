@@ -1,23 +1,28 @@
 """P: each point's Gaussian over its neighbours, just wide enough for the perplexity, then symmetrised."""
 
 from collections.abc import Iterable
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-import symgraph as sg
-import symgraph.tensor as T
-from symgraph.manifold.arrays import Array
+from symgraph.manifold.arrays import Array, row_blocks
 from symgraph.manifold.neighbors import Neighbors
 
-_TOLERANCE = 1e-5  # of the entropy
-_BISECTIONS = 32
+_TOLERANCE = 1e-6  # of the entropy
+_MOST_ITERATIONS = 64
+_PRECISIONS = (-24.0, 24.0)  # the range of their logarithms
+_FIRST_GUESS = 1.4
 _BEYOND_REACH = 1e30
 # Intel CPUs are slow on subnormal numbers. These bounds keep the weights, P and the products of P normal.
 _LARGEST_EXPONENT = 100.0
 _NEGLIGIBLE = 1e-12  # of a row's sum
+_BANDS, _NARROWEST_BAND = 12, 20_000
+
+
+class Joint(NamedTuple):
+    matrix: Any  # P, dense or sparse
+    places: Array  # for each row of the data, its row and column in `matrix`
 
 
 def neighbor_count(size: int, perplexity: float) -> int:
@@ -25,7 +30,7 @@ def neighbor_count(size: int, perplexity: float) -> int:
     return min(size - 1, int(3 * perplexity + 1))
 
 
-def conditional(squares: Array, perplexity: float, mode: str) -> Array:
+def conditional(squares: Array, perplexity: float) -> Array:
     """Rows that sum to 1, from rows of squared distances."""
     gaps = squares - squares.min(axis=1, keepdims=True)
     # With the gap at the perplexity's rank as each row's unit, every precision sought is near 1.
@@ -33,51 +38,77 @@ def conditional(squares: Array, perplexity: float, mode: str) -> Array:
     unit = np.partition(gaps, rank)[:, rank, None]
     unit[np.isinf(unit)] = 1  # a graph holds fewer distances than that
     with np.errstate(over="ignore"):
-        scaled = np.minimum(np.ldexp(gaps, -np.frexp(unit)[1]), _BEYOND_REACH)
-    scaled[(unit == 0) & (gaps > 0)] = _BEYOND_REACH  # the ties for nearest already exceed the perplexity
-    return np.asarray(_calibration(gaps.shape[1], mode)(scaled, np.log(perplexity)))
+        gaps = np.minimum(gaps / np.where(unit > 0, unit, 1), _BEYOND_REACH)
+    gaps[(unit == 0) & (gaps > 0)] = _BEYOND_REACH  # the ties for nearest already exceed the perplexity
+    rows = _calibrated(gaps, np.log(perplexity))
+    rows[rows < _NEGLIGIBLE] = 0
+    return rows
 
 
-@lru_cache(maxsize=16)
-def _calibration(count: int, mode: str) -> sg.Function:
-    gaps, entropy = T.dmatrix("gaps", shape=(None, count)), T.dscalar("entropy")
-
-    def exponents(precision: sg.Variable) -> sg.Variable:
-        return T.minimum(precision[:, None] * gaps, _LARGEST_EXPONENT)
-
-    def bisect(precision: sg.Variable, low: sg.Variable, high: sg.Variable) -> list[sg.Variable]:
-        scaled = exponents(precision)
-        weights = T.exp(-scaled)
+def _calibrated(gaps: Array, entropy: float) -> Array:
+    """Newton's method on the logarithm of each row's precision. A step out of the bracket bisects it."""
+    result, rows = np.empty(gaps.shape, "float32"), np.arange(len(gaps))
+    guess, low, high = (np.full(len(gaps), x) for x in (_FIRST_GUESS, *_PRECISIONS))
+    for left in reversed(range(_MOST_ITERATIONS)):
+        exponents = gaps * -np.exp(guess)[:, None]
+        weights = np.exp(np.maximum(exponents, -_LARGEST_EXPONENT, out=exponents))
         total = weights.sum(axis=1)
-        excess = T.log(total) + T.sum(weights * scaled, axis=1) / total - entropy
-        low = T.switch(excess > _TOLERANCE, precision, low)
-        high = T.switch(excess < -_TOLERANCE, precision, high)
-        guess = T.switch(T.isinf(high), 2 * precision, (low + high) / 2)
-        return [T.switch(abs(excess) > _TOLERANCE, guess, precision), low, high]
+        mean = np.einsum("ij,ij->i", weights, exponents) / total
+        variance = np.einsum("ij,ij,ij->i", weights, exponents, exponents) / total - mean**2
+        excess = np.log(total) - mean - entropy
+        low, high = np.where(excess > 0, guess, low), np.where(excess > 0, high, guess)
+        # The bracket closes on an end of the range if no precision gives the entropy.
+        is_done = (abs(excess) <= _TOLERANCE) | (high - low < _TOLERANCE) | (left == 0)
+        guess = guess + excess / np.maximum(variance, 1e-30)
+        guess = np.where((low < guess) & (guess < high), guess, (low + high) / 2)
+        if is_done.any():
+            result[rows[is_done]] = weights[is_done] / total[is_done, None]
+            rows, gaps, guess, low, high = (x[~is_done] for x in (rows, gaps, guess, low, high))
+        if not len(rows):
+            break
+    return result
 
-    starts = [T.full_like(gaps[:, 0], start) for start in (1, 0, np.inf)]
-    (precisions, _, _), _ = sg.scan(bisect, outputs_info=starts, n_steps=_BISECTIONS)
-    rows = T.nnet.softmax(-exponents(precisions[-1]))
-    rows = T.switch(rows < _NEGLIGIBLE, 0, rows)
-    return sg.function([sg.In(gaps, symbolic_axes=[0]), entropy], rows.astype("float32"), mode)
 
-
-def dense_joint(blocks: Iterable[Neighbors], size: int, perplexity: float, mode: str) -> Array:
+def dense_joint(blocks: Iterable[Neighbors], size: int, perplexity: float) -> Joint:
     joint = np.zeros((size, size), "float32")
     for queries, rows, squares in blocks:
         part = np.zeros((len(rows), size), "float32")
-        np.put_along_axis(part, rows, conditional(squares, perplexity, mode) / (2 * size), axis=1)
+        np.put_along_axis(part, rows, conditional(squares, perplexity) / (2 * size), axis=1)
         joint[queries] += part
         joint[:, queries] += part.T
-    return joint
+    return Joint(joint, np.arange(size))
 
 
-def sparse_joint(blocks: Iterable[Neighbors], size: int, perplexity: float, mode: str) -> Any:
+def sparse_joint(blocks: Iterable[Neighbors], size: int, perplexity: float) -> Joint:
+    """The points keep the order of the blocks, so that a step finds a point's neighbours in the cache."""
     count = neighbor_count(size, perplexity)
-    columns, values = np.empty((size, count), "int32"), np.empty((size, count), "float32")
+    index = sparse.get_index_dtype(maxval=2 * size * count)
+    columns, values = np.empty((size, count), index), np.empty((size, count), "float32")
+    places, span = np.empty(size, index), slice(0)
     for queries, rows, squares in blocks:
-        columns[queries], values[queries] = rows, conditional(squares, perplexity, mode) / (2 * size)
-    starts = np.arange(0, values.size + 1, count, dtype=sparse.get_index_dtype(maxval=2 * values.size))
-    half = sparse.csr_array((values.ravel(), columns.ravel(), starts), (size, size))
-    half.sort_indices()
-    return half + half.T
+        span = slice(span.stop, span.stop + len(queries))
+        places[queries] = np.arange(span.start, span.stop)
+        columns[span], values[span] = rows, conditional(squares, perplexity) / (2 * size)
+    for span in row_blocks(size, count):
+        columns[span] = places[columns[span]]
+    starts = np.arange(0, values.size + 1, count, dtype=index)
+    return Joint(
+        _plus_transpose(sparse.csr_array((values.ravel(), columns.ravel(), starts), (size, size))), places
+    )
+
+
+def _plus_transpose(half: Any) -> Any:
+    """A band of rows at a time, since the whole transpose would take as much memory again."""
+    size, band = half.shape[0], max(-(-half.shape[0] // _BANDS), _NARROWEST_BAND)
+    if band >= size:
+        return half + half.T
+    # Pages that stay unused take no memory.
+    values, columns = np.empty(2 * half.nnz, "float32"), np.empty(2 * half.nnz, half.indices.dtype)
+    starts = np.zeros_like(half.indptr)
+    for first in range(0, size, band):
+        rows = slice(first, first + band)
+        part = half[rows] + half[:, rows].T
+        starts[first + 1 : first + band + 1] = starts[first] + part.indptr[1:]
+        span = slice(starts[first], starts[first] + part.nnz)
+        values[span], columns[span] = part.data, part.indices
+    return sparse.csr_array((values[: starts[-1]], columns[: starts[-1]], starts), half.shape)

@@ -1,20 +1,19 @@
 """Small array routines that the searches and the calibration share."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
-
-from symgraph.cores import thread_count
+from threadpoolctl import ThreadpoolController
 
 Array = NDArray[Any]
 
 _BLOCK_ELEMENTS = 1 << 22
 _MAX_BLOCK_ROWS = 1024
-_TASK_ELEMENTS = 1 << 18
 
 
 def row_blocks(rows: int, width: int) -> Iterator[slice]:
@@ -54,13 +53,30 @@ def squared_norms(rows: Any) -> Array:
 
 def smallest(values: Array, count: int) -> Array:
     """The columns of each row's `count` smallest values, in no order."""
-    columns = np.empty((len(values), count), np.int64)
-    step = max(_TASK_ELEMENTS // values.shape[1], 1)
+    # NumPy partitions values several times faster than it does positions.
+    places = np.flatnonzero(values <= np.partition(values, count - 1)[:, count - 1, None])
+    if len(places) > len(values) * count:  # some row has a tie
+        return np.argpartition(values, count - 1)[:, :count].copy()
+    return places.reshape(-1, count) - np.arange(0, values.size, values.shape[1])[:, None]
 
-    def select(start: int) -> None:
-        rows = slice(start, start + step)
-        columns[rows] = np.argpartition(values[rows], count - 1)[:, :count]
 
-    with ThreadPoolExecutor(thread_count()) as pool:
-        list(pool.map(select, range(0, len(values), step)))
-    return columns
+def segments(lengths: Array, width: int) -> tuple[Array, Array]:
+    """Cut lists of these lengths into segments of one width: the list of each, and which places are filled.
+
+    Padding every list to the longest would not do, since a few can be far longer than the rest.
+    """
+    counts = -(-lengths // width)
+    owners = np.repeat(np.arange(len(lengths)), counts)
+    left = (lengths + (np.cumsum(counts) - counts) * width)[owners] - np.arange(len(owners)) * width
+    return owners, np.arange(width, dtype="int16") < np.minimum(left, width).astype("int16")[:, None]
+
+
+def serial_blas() -> AbstractContextManager[Any]:
+    """A BLAS rounds differently on several threads, and the descent would magnify that."""
+    limit: AbstractContextManager[Any] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()

@@ -1,21 +1,25 @@
 """Gradient descent on the map, with momentum and gains. One step is one call of a compiled function."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph.manifold.affinities import Joint
 from symgraph.manifold.arrays import Array
 from symgraph.manifold.grid import Grid
 from symgraph.manifold.objective import attraction, entropy, exact_normaliser
+from symgraph.manifold.repulsion import Repulsion
+from symgraph.manifold.tree import Tree
 
 START_SCALE = 1e-4
 EXAGGERATED_STEPS = 250
 CHECK_EVERY = 50
 _MOMENTUM = 0.8
+_CENTRE_EVERY = 10  # steps, in which momentum lets a map shrink about threefold at most
 _LONGEST_STEP = 5.0  # without a limit, a few points are flung far out, and the grid must follow them
 
 
@@ -30,44 +34,50 @@ class Schedule:
 
 
 class Descent:
-    def __init__(self, joint: Any, start: Array, uses_grid: bool, mode: str) -> None:
-        dimensions = start.shape[1]
-        self.points = points = sg.shared(start.astype("float32"), "Y")
+    def __init__(self, joint: Joint, start: Array, approximation: Grid | Tree | None, mode: str) -> None:
+        """With no `approximation`, the repulsion is exact."""
+        dimensions, self._places = start.shape[1], joint.places
+        self.points = points = sg.shared(start[np.argsort(joint.places)].astype("float32"), "Y")
         self.velocity = sg.shared(np.zeros(start.shape, "float32"), "velocity")
         self.gains = sg.shared(np.ones(start.shape, "float32"), "gains")
         self.exaggeration = sg.shared(np.float32(1), "exaggeration")
         self.rate = sg.shared(np.float32(0), "rate")
-        self._grid = Grid(dimensions) if uses_grid else None
-        self._entropy = entropy(joint)
-        self._find_box()
+        self._entropy = entropy(joint.matrix)
 
-        pull = attraction(points, joint, dimensions)
-        normaliser = self._grid.normaliser(points) if self._grid else exact_normaliser(points, *start.shape)
-        # With the two factors outside the sums, one sweep over the pairs gives both Z and the forces.
-        self.gradient = self.exaggeration * T.grad(pull, points) + T.grad(normaliser, points) / normaliser
+        loss = pull = attraction(points, joint.matrix, dimensions)
+        self.repulsion = approximation and Repulsion(points, approximation, mode)
+        push: sg.Variable
+        if self.repulsion:
+            push = self.repulsion.gradient
+        else:
+            normaliser = exact_normaliser(points, *start.shape)
+            # With the two factors outside the sums, one sweep over the pairs gives both Z and the forces.
+            loss, push = pull + T.log(normaliser), T.grad(normaliser, points) / normaliser
+        self.gradient = self.exaggeration * T.grad(pull, points) + push
 
         keeps_direction = self.gradient * self.velocity < 0
         gains = T.maximum(T.switch(keeps_direction, self.gains + 0.2, self.gains * 0.8), 0.01)
         velocity = limited(_MOMENTUM * self.velocity - self.rate * gains * self.gradient, _LONGEST_STEP)
-        # A map that drifts from the origin as it shrinks would lose its detail to rounding.
-        moved = points - points.mean(axis=0) + velocity
-
-        inputs = self._grid.inputs if self._grid else []
-        outputs = [T.sum(self.gradient**2), moved.min(axis=0), moved.max(axis=0)]
-        updates = [(points, moved), (self.velocity, velocity), (self.gains, gains)]
-        self.step_function = sg.function(inputs, outputs, mode, updates, name="t-SNE step")
-        self._loss = sg.function(inputs, pull + T.log(normaliser), mode, name="t-SNE loss")
+        updates = [(points, points + velocity), (self.velocity, velocity), (self.gains, gains)]
+        self.step_function = sg.function([], T.sum(self.gradient**2), mode, updates, name="t-SNE step")
+        self._loss = sg.function([], loss, mode, name="t-SNE loss")
+        self._steps = 0
+        self._follow(jumped=True)
 
     def step(self) -> float:
         """Move the map, and return the norm of the gradient that it followed."""
-        square, *self._box = self.step_function(*self.arguments())
-        return float(np.sqrt(square))
+        square = self.step_function()
+        self._steps += 1
+        self._follow(jumped=self._steps % _CENTRE_EVERY == 0 and self._centre_and_enlarge())
+        return math.sqrt(square)
 
     def divergence(self) -> float:
-        return max(float(self._loss(*self.arguments())) - self._entropy, 0.0)
+        loss = float(self._loss()) + (math.log(self.repulsion.normaliser()) if self.repulsion else 0)
+        return max(loss - self._entropy, 0.0)
 
-    def arguments(self) -> list[Array]:
-        return self._grid.covering(*self._box) if self._grid else []
+    def embedding(self) -> Array:
+        """A copy of the map, in the order of the data."""
+        return np.asarray(self.points.get_value()[self._places])
 
     def run(self, schedule: Schedule, watch: Callable[[int], bool]) -> int:
         """Descend until done, or until `watch(steps)` is true. Returns the number of steps."""
@@ -77,10 +87,9 @@ class Descent:
             slope = self.step()
             if watch(done):
                 break
-            if done <= EXAGGERATED_STEPS:
-                self._keep_from_vanishing()
             if done == EXAGGERATED_STEPS:
                 self._begin(1, schedule.late_rate)
+                self._follow(jumped=True)
             if done > EXAGGERATED_STEPS and done % CHECK_EVERY == 0:
                 if (divergence := self.divergence()) < lowest:
                     lowest, lowest_at = divergence, done
@@ -96,17 +105,23 @@ class Descent:
         self.velocity.set_value(np.zeros_like(self.velocity.get_value(borrow=True)))
         self.gains.set_value(np.ones_like(self.gains.get_value(borrow=True)))
 
-    def _keep_from_vanishing(self) -> None:
-        """Exaggeration keeps shrinking a map with no clusters. A tiny map behaves alike at any scale."""
-        extent = (self._box[1] - self._box[0]).max()
-        if 1e-30 < extent < START_SCALE / 16:
-            for state in (self.points, self.velocity):
-                state.set_value(state.get_value(borrow=True) * np.float32(START_SCALE / extent))
-            self._find_box()
+    def _centre_and_enlarge(self) -> bool:
+        """Keep the map's detail from being rounded away. The result says whether the map was enlarged.
 
-    def _find_box(self) -> None:
-        points = self.points.get_value(borrow=True)
-        self._box = [points.min(axis=0), points.max(axis=0)]
+        Exaggeration keeps shrinking a map with no clusters, and a tiny map behaves alike at any scale.
+        """
+        columns = self.points.get_value(borrow=True).T.copy()
+        columns -= columns.mean(axis=1, keepdims=True)
+        extent = np.ptp(columns, axis=1).max()
+        if is_tiny := bool(1e-30 < extent < START_SCALE / 16):
+            columns *= START_SCALE / extent
+            self.velocity.set_value(self.velocity.get_value(borrow=True) * (START_SCALE / extent))
+        self.points.set_value(np.column_stack(list(columns)))
+        return is_tiny
+
+    def _follow(self, jumped: bool) -> None:
+        if self.repulsion:
+            self.repulsion.follow(jumped)
 
 
 def limited(rows: sg.Variable, longest: float) -> sg.Variable:

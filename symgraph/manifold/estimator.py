@@ -21,11 +21,13 @@ from symgraph.manifold import placing
 from symgraph.manifold.affinities import conditional, dense_joint, neighbor_count, sparse_joint
 from symgraph.manifold.arrays import Array
 from symgraph.manifold.descent import Descent, Schedule
+from symgraph.manifold.grid import MAX_NODES, Grid
 from symgraph.manifold.inputs import checked_rows, is_graph
-from symgraph.manifold.methods import check_memory, choose_method
+from symgraph.manifold.methods import check_memory, choose_method, step_seconds
 from symgraph.manifold.neighbors import Space
 from symgraph.manifold.progress import Progress
 from symgraph.manifold.starts import starting_map
+from symgraph.manifold.tree import Tree
 
 _PICKLE_FORMAT = 2
 
@@ -52,11 +54,11 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         Whether to show a progress bar.
     random_state : int, RandomState or None
     method : "auto", "exact", "sparse", "fft" or "barnes_hut"
-        "exact" stores all n * n affinities. "sparse" keeps those of neighbours, and repels exactly. "fft"
-        also interpolates the repulsion on a grid. "auto" chooses by size, as does "barnes_hut" between the
-        last two.
+        "exact" stores all n * n affinities. "sparse" keeps those of neighbours, and repels exactly.
+        "barnes_hut" also lets far groups of points repel as one, where that is faster. "fft" interpolates the
+        repulsion on a grid. "auto" is "exact" for few rows, and otherwise "barnes_hut".
     angle : float
-        Accepted for scikit-learn's sake. No method has a tree, so it has no effect.
+        For "barnes_hut": a group counts as one point if its width is at most this share of its distance.
     n_jobs : int or None
         Threads. None leaves `symgraph.config.num_threads` in force, which starts as every core.
     neighbors : "auto", "exact" or "approx"
@@ -65,7 +67,7 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         Each is called as `callback(iteration, kl_divergence, embedding)`. A true result ends the fit.
     callbacks_every_iters : int
     mode : str or None
-        Passed to `symgraph.function`. "cuda" has no method="fft", so "auto" stays with "sparse".
+        Passed to `symgraph.function`. "cuda" has no tree and no grid, so "auto" stays with "sparse".
 
     Attributes
     ----------
@@ -147,25 +149,26 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
             raise ValueError('init="pca" cannot be used with metric="precomputed": pass init="random"')
         data = checked_rows(self, X, is_fit=True)
         size, mode = data.shape[0], self.mode or sg.config.mode
-        has_fft = backend_for(mode).memory.is_host  # an FFT is a call to SciPy
-        method = choose_method(self.method, size, self.n_components, is_graph(data, self.metric), has_fft)
+        dimensions, is_on_host = self.n_components, backend_for(mode).memory.is_host
+        method = choose_method(
+            self.method, size, dimensions, is_graph(data, self.metric), self.angle, is_on_host
+        )
         perplexity, schedule = self._feasible_perplexity(data), self._schedule(size)
-        check_memory(method, data, self.n_components, perplexity)
+        check_memory(method, data, dimensions, perplexity, self.angle)
         space = Space(data, self.metric, self.metric_params, self.neighbors, mode)
-        progress = Progress(self.verbose, self.callbacks, self.callbacks_every_iters)
 
-        with self._threads():
-            start = starting_map(self.init, data, self.n_components, check_random_state(self.random_state))
+        with self._threads(), self._progress(method, size, perplexity) as progress:
+            start = starting_map(self.init, data, dimensions, check_random_state(self.random_state))
             count = size - 1 if method == "exact" else neighbor_count(size, perplexity)
             blocks = progress.searching(space.nearest_others(count), size)
             joint = dense_joint if method == "exact" else sparse_joint
-            descent = Descent(joint(blocks, size, perplexity, mode), start, method == "fft", mode)
-            with progress.descending(descent, self.max_iter) as watch:
-                self.n_iter_ = descent.run(schedule, watch) - 1  # the last step's index, as in scikit-learn
+            descent = Descent(joint(blocks, size, perplexity), start, self._approximation(method, size), mode)
+            # As in scikit-learn, this is the last step's index.
+            self.n_iter_ = descent.run(schedule, progress.watching(descent)) - 1
             self.kl_divergence_ = descent.divergence()
-        self.embedding_ = descent.points.get_value()
+        self.embedding_ = descent.embedding()
         self.learning_rate_, self.method_, self.perplexity_ = schedule.early_rate, method, perplexity
-        del descent, watch  # make room for the copy
+        del descent  # make room for the copy
         # The caller may edit their arrays before `transform` reads them.
         self._data = None if self.metric == "precomputed" else data.copy()
         self._metric_params = _with_own_arrays(self.metric_params)
@@ -187,16 +190,32 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         count = neighbor_count(len(self.embedding_) + 1, perplexity)
         with self._threads():
             blocks = [
-                (block.rows, conditional(block.squares, perplexity, mode), space.twins(queries, block))
+                (
+                    block.queries,
+                    block.rows,
+                    conditional(block.squares, perplexity),
+                    space.twins(queries, block),
+                )
                 for block in space.nearest(queries, count)
             ]
-            neighbors, affinities, twins = map(np.concatenate, zip(*blocks, strict=True))
+            numbers, neighbors, affinities, twins = map(np.concatenate, zip(*blocks, strict=True))
             result: Array = self.embedding_[twins]
             if (is_new := twins < 0).any():
+                # A tree would group the new points, so that each would depend on the others.
+                uses_grid = self.method_ in ("fft", "barnes_hut") and result.shape[1] in MAX_NODES
                 result[is_new] = placing.place(
-                    self.embedding_, neighbors[is_new], affinities[is_new], self.method_ == "fft", mode
+                    self.embedding_, neighbors[is_new], affinities[is_new], uses_grid, mode
                 )
-        return result
+        return np.asarray(result[np.argsort(numbers)])
+
+    def _approximation(self, method: str, size: int) -> Grid | Tree | None:
+        if method == "barnes_hut":
+            return Tree(size, self.n_components, self.angle)
+        return Grid(self.n_components) if method == "fft" else None
+
+    def _progress(self, method: str, size: int, perplexity: float) -> Progress:
+        guess = step_seconds(method, size, self.n_components, perplexity, self.angle)
+        return Progress(self.verbose, self.callbacks, self.callbacks_every_iters, self.max_iter, guess)
 
     def _feasible_perplexity(self, data: Any) -> float:
         others, what = data.shape[0] - 1, f"{data.shape[0]} rows"

@@ -1,175 +1,179 @@
-"""Nearest neighbours by Euclidean distance: an exact search, an approximate index, and one for sparse rows.
+"""Nearest neighbours by Euclidean distance: an exact search, an approximate one, and one in NumPy.
 
-The exact search puts the points in groups of 16. The k nearest points lie in the k groups whose own nearest
-points are nearest. So a matrix product screens the groups, keeping one number for each, and only the members
-of k groups are measured and ranked.
+The first two share one compiled function. A matrix product scores the candidates, a top-k picks the best, and
+only those are measured. The compiler fuses the three, so the scores are never stored.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import isqrt
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.cores import thread_count
-from symgraph.manifold.arrays import Array, row_blocks, smallest, squared_norms
-from symgraph.manifold.extra import require
+from symgraph.manifold.arrays import Array, row_blocks, serial_blas, smallest, squared_norms
 from symgraph.manifold.frames import Frame
-from symgraph.manifold.openmp import faiss_threads, on_a_new_thread
 
-GROUP = 16
-_TILE = 256  # groups screened by one call
-_UNSCREENED_WORK = 10**9  # up to this, measuring every pair takes less time than compiling the screen
+TILE = 1 << 14  # candidates in one call
+_SPARE = 4  # more are measured than are wanted, since rounding may have swapped the scores of the last few
 _FLOAT32_RESOLUTION = 2e-4  # a squared distance below this share of a squared norm has under three digits
+_UNCOMPILED_WORK = 3 * 10**9  # up to this, ranking in NumPy takes less time than compiling
+
+
+def search_of(data: Any, count: int, mode: str, is_exact: bool) -> "ProductSearch | ExactSearch":
+    """The search that suits. It maps queries to their `count` nearest rows and squared distances."""
+    size, features = data.shape
+    if sparse.issparse(data) or 8 * (count + _SPARE) > size:
+        return ProductSearch(data, count)
+    if not is_exact:
+        return ApproximateSearch(data, count, mode)
+    is_small = size * size * (features + 64) <= _UNCOMPILED_WORK
+    return ProductSearch(data, count) if is_small else ExactSearch(data, count, mode)
 
 
 class ExactSearch:
-    def __init__(self, data: Array, mode: str) -> None:
-        self.data, self.frame, self.mode = data, Frame(data), mode
+    def __init__(self, data: Array, count: int, mode: str) -> None:
+        self.data, self.count, self.mode, self.frame = data, count, mode, Frame(data)
+        self.points = self.frame(data, "float32")
 
-    @cached_property
-    def _single(self) -> "_Groups":
-        return _Groups(self.data, self.frame, "float32", self.mode)
+    def __call__(self, queries: Array) -> tuple[Array, Array]:
+        return self.among(None, queries)
 
-    @cached_property
-    def _double(self) -> "_Groups":
-        return _Groups(self.data, self.frame, "float64", self.mode)
-
-    def __call__(self, queries: Array, count: int) -> tuple[Array, Array]:
-        """The rows of the `count` nearest points to each query, and their squared distances."""
-        if count * GROUP >= len(self.data):
-            return self._double.nearest(self.frame(queries, "float64"), count)
+    def among(self, candidates: Array | None, queries: Array) -> tuple[Array, Array]:
+        """The search of these rows of the data, or of all."""
+        chosen = slice(None) if candidates is None else candidates
         points = self.frame(queries, "float32")
-        rows, squares = self._single.nearest(points, count)
+        rows, squares = _nearest(points, self.points[chosen], self.count, self.mode)
         # Tight clusters far from the centre, and data dwarfed by an outlier, are beyond float32.
         doubtful = squares.max(axis=1) <= _FLOAT32_RESOLUTION * squared_norms(points) + 1e-25
         if doubtful.any():
-            rows[doubtful], squares[doubtful] = self._double.nearest(
-                self.frame(queries[doubtful], "float64"), count
-            )
-        return rows, squares
+            points, others = (self.frame(x, "float64") for x in (queries[doubtful], self.data[chosen]))
+            rows[doubtful], squares[doubtful] = _nearest(points, others, self.count, self.mode)
+        return rows if candidates is None else candidates[rows], squares
 
 
-class _Groups:
-    """The data as (group, feature, member), so that a group's members fill the lanes of a vector."""
+def _nearest(queries: Array, points: Array, count: int, mode: str) -> tuple[Array, Array]:
+    ranking = _ranking(points.shape[1], count + _SPARE, points.dtype.name, mode)
+    first, found = 0, []
+    for tile in np.array_split(points, -(-len(points) // max(TILE, 16 * count))):
+        rows, squares = ranking(queries, tile)
+        found.append((rows + first, squares))
+        first += len(tile)
+    rows, squares = map(np.hstack, zip(*found, strict=True))
+    picks = smallest(squares, count)
+    return np.take_along_axis(rows, picks, 1), np.take_along_axis(squares, picks, 1).astype("float64")
 
-    def __init__(self, data: Array, frame: Frame, dtype: str, mode: str) -> None:
-        size, features = data.shape
-        self.count, self.mode = -(-size // GROUP), mode
-        self.is_small = size * size * (features + 2 * GROUP) <= _UNSCREENED_WORK
-        padded = -(-self.count // _TILE) * _TILE
-        self.points = np.zeros((padded, features, GROUP), dtype)
-        self.half_norms = np.full((padded, GROUP), np.inf, dtype)  # inf marks the padding
-        for block in row_blocks(size, features):
-            group, member = np.divmod(np.arange(block.start, block.stop), GROUP)
-            self.points[group, :, member] = points = frame(data[block], dtype)
-            self.half_norms[group, member] = np.square(points).sum(axis=1) / 2
 
-    def nearest(self, queries: Array, count: int) -> tuple[Array, Array]:
-        screen, measure = _kernels(queries.shape[1], queries.dtype.name, self.mode)
-        if count >= self.count or self.is_small:
-            groups = np.tile(np.arange(self.count), (len(queries), 1))
-        else:
-            scores = np.empty((len(queries), len(self.points)), queries.dtype)
-            for start in range(0, len(self.points), _TILE):
-                tile = slice(start, start + _TILE)
-                scores[:, tile] = screen(queries, self.points[tile], self.half_norms[tile])
-            groups = smallest(scores[:, : self.count], count)
-        squares = measure(queries, self.points, self.half_norms, groups).reshape(len(queries), -1)
-        picks = smallest(squares, count)
-        rows = np.take_along_axis(groups, picks // GROUP, axis=1) * GROUP + picks % GROUP
-        return rows, np.take_along_axis(squares, picks, axis=1).astype("float64")
+def _scores(queries: sg.Variable, points: sg.Variable) -> sg.Variable:
+    """|q - p|^2 / 2, less the |q|^2 / 2 that a whole row shares."""
+    return T.sub(T.sum(points**2, axis=1) / 2, queries @ points.T)
 
 
 @lru_cache(maxsize=16)
-def _kernels(features: int, dtype: str, mode: str) -> tuple[sg.Function, sg.Function]:
-    queries = T.matrix("queries", dtype, shape=(None, features))
-    points = T.tensor3("points", dtype, shape=(None, features, GROUP))
-    half_norms = T.matrix("half_norms", dtype, shape=(None, GROUP))
-    groups = T.lmatrix("groups")
-
-    # |q - p|^2 / 2, less the |q|^2 / 2 that a whole row shares.
-    scores = half_norms.T - T.tensordot(queries, points.dimshuffle(1, 2, 0), 1)
-    # Differences keep the digits that the product above cancels.
-    squares = T.sum((queries[:, None, :, None] - points[groups]) ** 2, axis=2)
-    squares = T.switch(T.isinf(half_norms[groups]), np.inf, squares)
-
+def _ranking(features: int, count: int, dtype: str, mode: str) -> sg.Function:
+    queries, points = (T.matrix(name, dtype, shape=(None, features)) for name in ("queries", "points"))
+    rows = T.argtopk(_scores(queries, points), -count)
+    squares = T.sum((queries[:, None] - points[rows]) ** 2, axis=2)  # keeps digits that the product cancels
     # Symbolic from the start, so that no result depends on what was searched before.
-    any_rows = [sg.In(x, symbolic_axes=[0]) for x in (queries, points, half_norms)]
-    return (
-        sg.function([any_rows[0], points, half_norms], scores.min(axis=1), mode),
-        sg.function([*any_rows, sg.In(groups, symbolic_axes=[0, 1])], squares, mode),
-    )
+    return sg.function([sg.In(x, symbolic_axes=[0]) for x in (queries, points)], [rows, squares], mode)
 
 
-class ApproximateSearch:
-    """Faiss's inverted file: k-means cuts the data into cells, and a query searches the nearest cells."""
+@lru_cache(maxsize=16)
+def _closest(features: int, mode: str) -> sg.Function:
+    queries, points = (T.fmatrix(name, shape=(None, features)) for name in ("queries", "points"))
+    inputs = [sg.In(x, symbolic_axes=[0]) for x in (queries, points)]
+    return sg.function(inputs, T.argmin(_scores(queries, points), axis=1), mode)
 
-    _PROBES = 24
-    _TRAINING_ROWS_PER_CELL = 48
-    _RESOLUTION = 1e-6  # neighbours nearer than this share of a squared norm may be sought in the wrong cells
 
-    @on_a_new_thread
-    def __init__(self, data: Array, mode: str) -> None:
-        require("faiss")
-        import faiss
+class ApproximateSearch(ExactSearch):
+    """An inverted file: k-means cuts the data into cells, and a query searches the cells nearest to its own.
 
-        faiss.omp_set_num_threads(faiss_threads())
-        self.exact = ExactSearch(data, mode)
-        self.frame = self.exact.frame
-        size, features = data.shape
-        cells = max(min(2 * isqrt(size), size // self._TRAINING_ROWS_PER_CELL), 1)
-        self.index: Any = faiss.index_factory(features, f"IVF{cells},Flat")
-        clustering = faiss.extract_index_ivf(self.index).cp
-        clustering.min_points_per_centroid = 1
-        sample = np.random.default_rng(0).permutation(size)[: cells * self._TRAINING_ROWS_PER_CELL]
-        self.index.train(self.frame(data[sample], "float32"))
-        for block in row_blocks(size, features):
-            self.index.add(self.frame(data[block], "float32"))
+    How many points it searches is measured on a sample of the data, so rows with little structure get more.
+    """
 
-    def __call__(self, queries: Array, count: int) -> tuple[Array, Array]:
-        points = self.frame(queries, "float32")
-        rows, squares = self._probe(points, count)
-        # The cells held too few points, or float32 could not tell them apart.
-        doubtful = (rows < 0).any(axis=1)
-        doubtful |= squares.max(axis=1) <= self._RESOLUTION * squared_norms(points) + 1e-25
-        if doubtful.any():
-            rows[doubtful], squares[doubtful] = self.exact(queries[doubtful], count)
+    _RECALL = 0.995  # the share of the sample's neighbours that must be found
+    _SAMPLE = 256
+    _MOST_CANDIDATES = 1 << 16  # whatever the recall is, so that the time stays linear in the rows
+    _SMALLEST_CELL = 128  # on average
+    _TRAINING_ROWS_PER_CELL = 32
+    _ROUNDS = 5
+
+    def __init__(self, data: Array, count: int, mode: str) -> None:
+        super().__init__(data, count, mode)
+        cells = max(min(4 * isqrt(len(data)), len(data) // self._SMALLEST_CELL), 1)
+        shuffled = np.random.default_rng(0).permutation(len(data))
+        self._train(self.points[shuffled[: cells * self._TRAINING_ROWS_PER_CELL]], cells)
+        self._homes = self._cells_of(self.points)
+        self._sizes = np.bincount(self._homes, minlength=cells)
+        self._members = np.split(np.argsort(self._homes, kind="stable"), np.cumsum(self._sizes)[:-1])
+        needed = min(self._needed_candidates(shuffled[-self._SAMPLE :]), self._MOST_CANDIDATES)
+        self._reach = max(needed, 8 * (count + _SPARE))
+
+    def __call__(self, queries: Array) -> tuple[Array, Array]:
+        """The queries of one cell are searched together, so it is fastest once `order` has sorted them."""
+        homes = self._cells_of(self.frame(queries, "float32"))
+        rows, squares = np.empty((len(queries), self.count), "int64"), np.empty((len(queries), self.count))
+        for home in np.unique(homes):
+            cells, before = self._around(home)
+            candidates = np.concatenate([self._members[cell] for cell in cells[before < self._reach]])
+            rows[homes == home], squares[homes == home] = self.among(candidates, queries[homes == home])
         return rows, squares
 
-    @on_a_new_thread
-    def _probe(self, points: Array, count: int) -> tuple[Array, Array]:
-        import faiss
+    def order(self, queries: Array) -> Array:
+        homes = self._homes if queries is self.data else self._cells_of(self.frame(queries, "float32"))
+        return np.argsort(homes, kind="stable")
 
-        faiss.omp_set_num_threads(faiss_threads())  # OpenMP holds this setting for each thread
-        cell_size = self.index.ntotal // self.index.nlist
-        self.index.nprobe = max(self._PROBES, 8 * count // cell_size)
-        squares, rows = self.index.search(points, count)
-        return rows, squares.astype("float64")
+    def _cells_of(self, points: Array) -> Array:
+        closest = _closest(points.shape[1], self.mode)
+        return np.concatenate([closest(points[x], self._centres) for x in row_blocks(*points.shape)])
+
+    def _train(self, sample: Array, cells: int) -> None:
+        self._centres = sample[:cells]
+        for _ in range(self._ROUNDS):
+            homes, each = self._cells_of(sample), np.arange(len(sample))
+            shares = 1 / np.bincount(homes)[homes].astype("float32")
+            self._centres = sparse.csr_array((shares, (homes, each)), (cells, len(sample))) @ sample
+
+    def _around(self, home: int) -> tuple[Array, Array]:
+        """All cells, the nearest first, and for each the number of points in those before it."""
+        cells = np.argsort(squared_norms(self._centres - self._centres[home]), kind="stable")
+        return cells, np.cumsum(self._sizes[cells]) - self._sizes[cells]
+
+    def _needed_candidates(self, sample: Array) -> int:
+        passed = []  # for each true neighbour, the points that a search goes through before its cell
+        for row, neighbors in zip(sample, self.among(None, self.data[sample])[0], strict=True):
+            cells, before = self._around(self._homes[row])
+            passed.append(before[np.argsort(cells)[self._homes[neighbors]]])
+        return int(np.quantile(passed, self._RECALL)) + 1
 
 
-class SparseSearch:
-    """Ranks all pairs by a sparse matrix product in float64."""
+class ProductSearch:
+    """Ranks all pairs by a matrix product in float64, for sparse rows and for few."""
 
-    _TASK_PAIRS = 1 << 20
+    _TASK_PAIRS = 1 << 18
 
-    def __init__(self, data: Any) -> None:
-        self.frame = Frame(data)
+    def __init__(self, data: Any, count: int) -> None:
+        self.count, self.frame = count, Frame(data)
         points = self.frame(data, "float64")
-        self._norms, self._columns = squared_norms(points), points.T.tocsr()
+        self._norms, self._columns = squared_norms(points), -2 * points.T
+        if sparse.issparse(data):
+            self._columns = self._columns.tocsr()
 
-    def __call__(self, queries: Any, count: int) -> tuple[Array, Array]:
+    def __call__(self, queries: Any) -> tuple[Array, Array]:
         def nearest(points: Any) -> tuple[Array, Array]:
-            scores = self._norms - 2 * (points @ self._columns).toarray()
-            rows = np.argpartition(scores, count - 1)[:, :count].copy()
+            scores = points @ self._columns
+            scores = scores.toarray() if sparse.issparse(scores) else scores
+            scores += self._norms
+            rows = smallest(scores, self.count)
             squares = np.take_along_axis(scores, rows, axis=1) + squared_norms(points)[:, None]
             return rows, np.maximum(squares, 0)
 
-        points, step = self.frame(queries, "float64"), max(self._TASK_PAIRS // len(self._norms), 1)
-        with ThreadPoolExecutor(thread_count()) as pool:
+        points, step = self.frame(queries, "float64"), max(self._TASK_PAIRS // len(self._norms), 16)
+        with serial_blas(), ThreadPoolExecutor(thread_count()) as pool:
             tasks = (points[start : start + step] for start in range(0, points.shape[0], step))
             rows, squares = zip(*pool.map(nearest, tasks), strict=True)
         return np.concatenate(rows), np.concatenate(squares)

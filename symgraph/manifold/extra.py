@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-_DISTRIBUTIONS = {"sklearn": "scikit-learn", "faiss": "faiss-cpu"}
+_DISTRIBUTIONS = {"sklearn": "scikit-learn"}
 
 
 def require(*modules: str) -> None:

@@ -92,8 +92,9 @@ class Grid:
             )
         return offsets.astype("uint32")[..., None] + corner.astype("uint32"), weights
 
-    def covering(self, low: Array, high: Array) -> list[Array]:
-        """The inputs for points in this box. The kernel's spectra are kept for as long as they suit."""
+    def covering(self, points: Array) -> list[Array]:
+        """The inputs for any points in the box of these. The kernel's spectra are kept while they suit."""
+        low, high = (np.array([bound(column) for column in points.T]) for bound in (np.min, np.max))
         extent = np.maximum(high - low, 1e-9)
         if (extent > self._reach).any() or extent.max() < self._reach.max() / 2:
             self._resize(extent.astype("float64"))

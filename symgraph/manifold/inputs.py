@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_array, validate_data
 
 from symgraph.manifold.arrays import row_blocks
 
@@ -16,21 +16,14 @@ def is_graph(data: Any, metric: Any) -> bool:
 def checked_rows(estimator: Any, X: Any, is_fit: bool) -> Any:
     """`X` as a float array or a CSR matrix."""
     check_unmasked(X, "X")
-    data = validate_data(
-        estimator,
-        X,
-        reset=is_fit,
-        accept_sparse="csr",
-        dtype=["float64", "float32"],
-        ensure_all_finite=False,
-        ensure_min_samples=2 if is_fit else 1,
-    )
+    options = {"accept_sparse": "csr", "dtype": ["float64", "float32"], "ensure_all_finite": False}
+    if estimator.metric == "precomputed" and not is_fit:
+        _check_finite(check_array(X, **options), X)  # scikit-learn's checks want NaN named before a shape
+    data = validate_data(estimator, X, reset=is_fit, ensure_min_samples=2 if is_fit else 1, **options)
     if sparse.issparse(data) and not data.has_canonical_format:
         data = data.copy()
         data.sum_duplicates()
-    if found := _first(data, lambda values: ~np.isfinite(values)):
-        what = "NaN" if np.isnan(data[found]) else "infinity"
-        raise ValueError(f"X has {what} in {_place(X, *found)}: drop that row, or fill in the value")
+    _check_finite(data, X)
     if estimator.metric == "precomputed":
         if is_fit and data.shape[0] != data.shape[1]:
             raise ValueError(f'with metric="precomputed", X must be a square matrix, not {data.shape}')
@@ -39,6 +32,12 @@ def checked_rows(estimator: Any, X: Any, is_fit: bool) -> Any:
                 f"Negative values in data: X has the distance {data[found]:g} in {_place(X, *found)}"
             )
     return data
+
+
+def _check_finite(data: Any, X: Any) -> None:
+    if found := _first(data, lambda values: ~np.isfinite(values)):
+        what = "NaN" if np.isnan(data[found]) else "infinity"
+        raise ValueError(f"X has {what} in {_place(X, *found)}: drop that row, or fill in the value")
 
 
 def check_unmasked(rows: Any, name: str) -> None:

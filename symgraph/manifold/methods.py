@@ -6,20 +6,22 @@ import psutil
 from scipy import sparse
 
 from symgraph.cgroups import memory_left
+from symgraph.cores import thread_count
 from symgraph.manifold.affinities import neighbor_count
 from symgraph.manifold.grid import MAX_NODES
+from symgraph.manifold.tree import MAX_DIMENSIONS, list_length
 
 _MOST_FOR_EXACT = 1000
-_MOST_FOR_SPARSE = {1: 2000, 2: 6000}  # beyond these, the grid is faster
+_MOST_FOR_SPARSE = 1500  # beyond these, the tree is faster
 
 
-def choose_method(method: str, size: int, dimensions: int, is_graph: bool, has_fft: bool = True) -> str:
+def choose_method(
+    method: str, size: int, dimensions: int, is_graph: bool, angle: float = 0.5, is_on_host: bool = True
+) -> str:
     """`is_graph` says that only some of the distances are given."""
     if method == "fft" and dimensions not in MAX_NODES:
-        raise ValueError(
-            f'method="fft" makes maps of 1 or 2 dimensions, not {dimensions}: use method="sparse"'
-        )
-    if method == "fft" and not has_fft:
+        raise ValueError(f'method="fft" makes maps of 1 or 2 dimensions, not {dimensions}: use method="auto"')
+    if method == "fft" and not is_on_host:
         raise ValueError('mode="cuda" has no FFT: use method="sparse", which repels exactly')
     if method == "exact" and is_graph:
         raise TypeError('method="exact" needs every distance, but X is sparse: use method="auto"')
@@ -27,16 +29,26 @@ def choose_method(method: str, size: int, dimensions: int, is_graph: bool, has_f
         return method
     if method == "auto" and size <= _MOST_FOR_EXACT and not is_graph:
         return "exact"
-    return "fft" if has_fft and size > _MOST_FOR_SPARSE.get(dimensions, size) else "sparse"
+    has_tree = is_on_host and dimensions <= MAX_DIMENSIONS
+    pays = has_tree and size > _MOST_FOR_SPARSE and 2 * list_length(size, dimensions, angle) < size
+    return "barnes_hut" if pays else "sparse"
 
 
-def needed_bytes(method: str, data: Any, dimensions: int, perplexity: float) -> int:
+def step_seconds(method: str, size: int, dimensions: int, perplexity: float, angle: float) -> float:
+    """A guess, from the pairs that attract and repel, and from a core's usual nanoseconds for each."""
+    attracting = size / 2 if method == "exact" else 1.5 * neighbor_count(size, perplexity)
+    repelling = size if method in ("exact", "sparse") else list_length(size, dimensions, angle)
+    return size * (0.4 * attracting + 0.2 * repelling) * dimensions * 1e-9 / thread_count()
+
+
+def needed_bytes(method: str, data: Any, dimensions: int, perplexity: float, angle: float) -> int:
     """The peak of a fit, beyond the data themselves."""
     size, features = data.shape
     copies = 24 * data.nnz if sparse.issparse(data) else 8 * size * features
-    # Each neighbour is 8 bytes in P's half, in its transpose, and up to twice in their sum.
-    affinities = 4 * size * size if method == "exact" else 32 * size * neighbor_count(size, perplexity)
-    return int(copies + affinities + 200 * size * dimensions)
+    # Each neighbour is 8 bytes, and about 1.5 times that in P. P is held twice while it is cut into segments.
+    affinities = 4 * size * size if method == "exact" else 26 * size * neighbor_count(size, perplexity)
+    lists = size * list_length(size, dimensions, angle) / 4 if method == "barnes_hut" else 0
+    return int(copies + affinities + lists + 200 * size * dimensions)
 
 
 def available_bytes() -> int:
@@ -45,12 +57,12 @@ def available_bytes() -> int:
     return available if left is None else min(available, left)
 
 
-def check_memory(method: str, data: Any, dimensions: int, perplexity: float) -> None:
-    needed, available = needed_bytes(method, data, dimensions, perplexity), available_bytes()
+def check_memory(method: str, data: Any, dimensions: int, perplexity: float, angle: float) -> None:
+    needed, available = needed_bytes(method, data, dimensions, perplexity, angle), available_bytes()
     if needed <= available:
         return
-    leanest = choose_method("barnes_hut", data.shape[0], dimensions, False)
-    lean = needed_bytes(leanest, data, dimensions, perplexity)
+    leanest = choose_method("barnes_hut", data.shape[0], dimensions, False, angle)
+    lean = needed_bytes(leanest, data, dimensions, perplexity, angle)
     advice = f'use method="{leanest}", which needs about {_amount(lean)}'
     if lean > available:
         advice = f'method="{leanest}" is the leanest; give it fewer rows or columns, or a lower perplexity'

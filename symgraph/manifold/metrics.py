@@ -6,7 +6,7 @@ others go to scikit-learn.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -18,7 +18,11 @@ from symgraph.manifold.arrays import Array, exponent, rescaled, row_blocks, samp
 from symgraph.manifold.openmp import on_a_new_thread
 from symgraph.manifold.refining import RefinedSearch
 
-Search = Callable[[Any, int], tuple[Array, Array]]  # (queries, count) -> (rows, squared distances)
+
+class Search(NamedTuple):
+    nearest: Callable[[Any], tuple[Array, Array]]  # queries -> (rows, squared distances)
+    order: Callable[[Any], Array | None] = lambda queries: None  # in which to ask, if that matters
+
 
 # Scaling all rows alike changes no ratio of these distances.
 _SCALE_FREE = (
@@ -68,32 +72,37 @@ class _Euclidean:
     prepare: Callable[[Any], Any] = lambda rows: rows
     is_squared: bool = False
 
-    def search(self, data: Any, mode: str, is_exact: bool) -> Search:
-        nearest = RefinedSearch(self.prepare(data), mode, is_exact)
+    def search(self, data: Any, count: int, mode: str, is_exact: bool) -> Search:
+        refined = RefinedSearch(self.prepare(data), count, mode, is_exact)
 
-        def search(queries: Any, count: int) -> tuple[Array, Array]:
-            rows, distances = nearest(self.prepare(queries), count)
+        def nearest(queries: Any) -> tuple[Array, Array]:
+            rows, distances = refined(self.prepare(queries))
             return rows, squared(squared(distances) if self.is_squared else distances)
 
-        return search
+        def order(queries: Any) -> Array | None:
+            return refined.order(refined.data if queries is data else self.prepare(queries))
+
+        return Search(nearest, order)
 
 
-def search_for(data: Any, metric: Any, options: dict[str, Any], mode: str, is_exact: bool) -> Search:
+def search_for(
+    data: Any, count: int, metric: Any, options: dict[str, Any], mode: str, is_exact: bool
+) -> Search:
     """`options` is `metric_params`. Queries must be sparse if the data are, and dense if not."""
     if metric in ("euclidean", "l2") or (metric == "nan_euclidean" and not options):
-        return _Euclidean().search(data, mode, is_exact)
+        return _Euclidean().search(data, count, mode, is_exact)
     if metric in ("minkowski", "p") and options.keys() <= {"p"} and options.get("p", 2) == 2:
-        return _Euclidean().search(data, mode, is_exact)
+        return _Euclidean().search(data, count, mode, is_exact)
     if metric == "sqeuclidean" and not options:
-        return _Euclidean(is_squared=True).search(data, mode, is_exact)
+        return _Euclidean(is_squared=True).search(data, count, mode, is_exact)
     if metric == "cosine":  # 1 - cos is half the squared distance between unit vectors
-        return _Euclidean(_directions, is_squared=True).search(data, mode, is_exact)
+        return _Euclidean(_directions, is_squared=True).search(data, count, mode, is_exact)
     if metric == "correlation" and not options and not sparse.issparse(data):
-        return _Euclidean(_centred_directions, is_squared=True).search(data, mode, is_exact)
-    return _through_scikit_learn(data, metric, dict(options))
+        return _Euclidean(_centred_directions, is_squared=True).search(data, count, mode, is_exact)
+    return _through_scikit_learn(data, count, metric, dict(options))
 
 
-def _through_scikit_learn(data: Any, metric: Any, options: dict[str, Any]) -> Search:
+def _through_scikit_learn(data: Any, count: int, metric: Any, options: dict[str, Any]) -> Search:
     # These two metrics take their scales from the data, which a block of queries must not change.
     needs_variances = metric == "seuclidean" and "V" not in options
     needs_covariance = metric == "mahalanobis" and not options
@@ -118,7 +127,7 @@ def _through_scikit_learn(data: Any, metric: Any, options: dict[str, Any]) -> Se
     index = NearestNeighbors(metric=metric, metric_params=options, n_jobs=threads, **power).fit(data)
 
     @on_a_new_thread
-    def search(queries: Any, count: int) -> tuple[Array, Array]:
+    def nearest(queries: Any) -> tuple[Array, Array]:
         # Its threaded reduction breaks ties in an order that depends on the number of threads.
         with config_context(enable_cython_pairwise_dist=False, working_memory=64):
             distances, rows = index.kneighbors(scaled(queries), count)
@@ -126,7 +135,7 @@ def _through_scikit_learn(data: Any, metric: Any, options: dict[str, Any]) -> Se
             raise ValueError(f"the metric {metric!r} gave a distance that is negative, NaN or inf")
         return rows, squared(distances)
 
-    return search
+    return Search(nearest)
 
 
 def _usual_exponent(data: Any) -> int:

@@ -2,27 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from symgraph.manifold.arrays import Array, row_blocks, smallest
-from symgraph.manifold.euclidean import GROUP
+from symgraph.manifold.euclidean import TILE
 from symgraph.manifold.metrics import Search, search_for, squared
 
 _MAX_DENSIFIED = 1 << 22  # elements
+_MOST_FOR_EXACT = 20_000  # rows; beyond these, an index repays its making
 
 
 class Neighbors(NamedTuple):
-    queries: slice
+    queries: Array  # their row numbers
     rows: Array  # (queries, count), in no order
     squares: Array  # squared distances, each query's in a unit of its own; inf where none is known
-
-
-def exact_search_dominates(queries: int, features: int) -> bool:
-    """Whether it would take longer than the descent. Ranking a pair costs as much as 16 more features."""
-    return queries > 20_000 and queries * (features + 16) > 12_000_000
 
 
 @dataclass(frozen=True)
@@ -36,29 +33,31 @@ class Space:
     mode: str
 
     def nearest(self, queries: Any, count: int) -> Iterator[Neighbors]:
-        search: Search
+        """The blocks come in the order that suits the search, which keeps similar rows together if it can."""
         if self.metric == "precomputed":
             is_sparse = sparse.issparse(queries)
-            search = _search_graph if is_sparse else _search_distances
+            search = Search(partial(_search_graph if is_sparse else _search_distances, count=count))
             width = np.diff(queries.indptr).max() if is_sparse else queries.shape[1]
         else:
             size, features = self.data.shape
-            search = self._search(queries.shape[0])
-            width = max(min(count * GROUP, size), size // (4 * GROUP), min(features, 1 << 16))
+            search = self._search(queries, count)
+            width = max(min(-(-size // TILE), 32) * count, min(features, 1 << 16))
+        order = search.order(queries)
         for block in row_blocks(queries.shape[0], max(width, count)):
-            rows, squares = search(queries[block], count)
-            _check_connected(block, squares)
-            yield Neighbors(block, rows, squares)
+            numbers = np.arange(block.start, block.stop) if order is None else order[block]
+            rows, squares = search.nearest(queries[block if order is None else numbers])
+            _check_connected(numbers, squares)
+            yield Neighbors(numbers, rows, squares)
 
     def nearest_others(self, count: int) -> Iterator[Neighbors]:
         """For each of the data's own rows, the nearest rows but itself."""
-        for block, rows, squares in self.nearest(self.data, count + 1):
-            is_itself = rows == np.arange(block.start, block.stop)[:, None]
+        for numbers, rows, squares in self.nearest(self.data, count + 1):
+            is_itself = rows == numbers[:, None]
             squares[is_itself] = np.inf
             # Among many duplicates, a row may not find itself. It then drops the farthest.
             kept = np.arange(count + 1) != squares.argmax(axis=1)[:, None]
-            _check_connected(block, squares)
-            yield Neighbors(block, rows[kept].reshape(-1, count), squares[kept].reshape(-1, count))
+            _check_connected(numbers, squares)
+            yield Neighbors(numbers, rows[kept].reshape(-1, count), squares[kept].reshape(-1, count))
 
     def twins(self, queries: Any, found: Neighbors) -> Array:
         """For each query, the first row of the data that it coincides with, or -1."""
@@ -70,21 +69,28 @@ class Space:
             coincides |= np.diff(differences.indptr) == 0
         return np.where(coincides, nearest, -1)
 
-    def _search(self, queries: int) -> Search:
+    def _search(self, queries: Any, count: int) -> Search:
         data = self.data
         if sparse.issparse(data) and data.shape[0] * data.shape[1] <= _MAX_DENSIFIED:
             data = data.toarray()
-        is_large = exact_search_dominates(queries, data.shape[1])
+        is_large = min(queries.shape[0], data.shape[0]) > _MOST_FOR_EXACT
         is_exact = not is_large if self.neighbors == "auto" else self.neighbors == "exact"
-        search = search_for(data, self.metric, self.metric_params or {}, self.mode, is_exact)
-        if sparse.issparse(data):
-            return lambda rows, count: search(sparse.csr_array(rows), count)
-        return lambda rows, count: search(rows.toarray() if sparse.issparse(rows) else rows, count)
+        search = search_for(data, count, self.metric, self.metric_params or {}, self.mode, is_exact)
+
+        def like_data(rows: Any) -> Any:
+            if sparse.issparse(data):
+                return sparse.csr_array(rows)
+            return rows.toarray() if sparse.issparse(rows) else rows
+
+        def order(rows: Any) -> Array | None:
+            return None if is_exact or sparse.issparse(data) else search.order(like_data(rows))
+
+        return Search(lambda rows: search.nearest(like_data(rows)), order)
 
 
-def _check_connected(block: slice, squares: Array) -> None:
+def _check_connected(numbers: Array, squares: Array) -> None:
     if (is_alone := np.isinf(squares).all(axis=1)).any():
-        raise ValueError(f"row {block.start + is_alone.argmax()} of X stores no distance to another point")
+        raise ValueError(f"row {numbers[is_alone.argmax()]} of X stores no distance to another point")
 
 
 def _search_distances(distances: Array, count: int) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from scipy import sparse
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.gradient import disconnected_grad, grad_scale
-from symgraph.manifold.arrays import Array, row_blocks
+from symgraph.manifold.arrays import Array, row_blocks, segments
 
 _SEGMENT = 32  # neighbours: whole vectors, yet little padding for a row of about 130
 # Subtracting each point's pair with itself is faster than masking it, but a small map's Z can be far below n.
@@ -17,17 +17,31 @@ _MOST_TO_MASK = 1000
 
 
 def squared_distances(points: sg.Variable, others: sg.Variable) -> sg.Variable:
-    """From each of n points to each of its m `others`, whose shape is (n, m, d) or (m, d)."""
-    return T.sum((points[:, None] - others) ** 2, axis=2)
+    """From each of n points to each of its m `others`, whose shape is (n, m, d) or (m, d).
+
+    Only the points get a gradient. The slope of a square is doubled for each point, and not for each pair.
+    """
+    gaps = grad_scale(points, 2)[..., None, :] - disconnected_grad(others)
+    return T.sum(gaps * disconnected_grad(gaps), axis=-1)
 
 
 def kernel(squares: sg.Variable, dimensions: int) -> sg.Variable:
     """Student's t, with scikit-learn's degrees of freedom: one fewer than the map has dimensions."""
-    if (freedom := dimensions - 1) <= 1:
-        return 1 / (1 + squares)
-    base = 1 / (1 + squares * (1 / freedom))
-    whole = base ** (dimensions // 2)
-    return whole * T.sqrt(base) if dimensions % 2 else whole
+    freedom = max(dimensions - 1, 1)
+
+    def base(x: sg.Variable) -> sg.Variable:
+        return 1 / (1 + x * (1 / freedom))
+
+    def value(x: sg.Variable) -> sg.Variable:
+        whole = base(x) ** ((freedom + 1) // 2)
+        return whole if freedom % 2 else whole * T.sqrt(base(x))
+
+    def vjp(g: sg.Variable, x: sg.Variable, out: sg.Variable) -> sg.Variable:
+        """The chain rule would divide again."""
+        return -(g * out * base(x) * ((freedom + 1) / (2 * freedom)))
+
+    result: sg.Variable = sg.custom_gradient(value, vjp)(squares)
+    return result
 
 
 def surprise(squares: sg.Variable, dimensions: int) -> sg.Variable:
@@ -62,15 +76,21 @@ def exact_normaliser(points: sg.Variable, size: int, dimensions: int) -> sg.Vari
 
     def total(a: sg.Variable, b: sg.Variable) -> sg.Variable:
         pairs = kernel(squared_distances(a, b), dimensions)
-        whole = T.sum(pairs)
         if size > _MOST_TO_MASK:
-            value = T.maximum(whole - size, 1e-6 * size)
-        else:
-            value = T.sum(T.switch(T.eye(size, dtype="bool"), 0, pairs))
-        # A point does not repel itself, so the gradient of the whole sum will do. It need not wait for Z.
-        return T.add(disconnected_grad(value), whole - disconnected_grad(whole))
+            return without_own_pairs(T.sum(pairs), size)
+        return _with_gradient_of(T.sum(pairs), T.sum(T.switch(T.eye(size, dtype="bool"), 0, pairs)))
 
     return over_pairs(total, points)
+
+
+def without_own_pairs(whole: sg.Variable, size: int) -> sg.Variable:
+    """Z, from a sum in which each point has counted itself."""
+    return _with_gradient_of(whole, T.maximum(whole - size, 1e-6 * size))
+
+
+def _with_gradient_of(whole: sg.Variable, value: sg.Variable) -> sg.Variable:
+    """A point does not repel itself, so the gradient of the whole sum will do. It need not wait for Z."""
+    return T.add(disconnected_grad(value), whole - disconnected_grad(whole))
 
 
 def entropy(joint: Any) -> float:
@@ -81,20 +101,15 @@ def entropy(joint: Any) -> float:
 
 
 def _segments(joint: Any) -> tuple[Array, Array, Array]:
-    """The rows of a sparse matrix, cut to one length: each piece's row, its columns and its values.
-
-    Padding every row to the longest would not do, since a hub can be the neighbour of thousands.
-    """
+    """The rows of a sparse matrix, cut to one length: each piece's row, its columns and its values."""
     lengths = np.diff(joint.indptr)
     index = "uint16" if len(lengths) <= 1 << 16 else "uint32"  # a step is bound by reading these
-    counts = -(-lengths // _SEGMENT)
-    owners = np.repeat(np.arange(len(lengths), dtype=index), counts)
-    columns, values = np.zeros((len(owners), _SEGMENT), index), np.zeros((len(owners), _SEGMENT), "float32")
-    firsts = np.concatenate([[0], np.cumsum(counts)])
+    shape = (np.sum(-(-lengths // _SEGMENT)), _SEGMENT)
+    owners, columns, values = np.empty(shape[0], index), np.zeros(shape, index), np.zeros(shape, "float32")
+    span = slice(0)
     for rows in row_blocks(len(lengths), lengths.max()):
-        pieces = np.arange(firsts[rows.start], firsts[rows.stop])
-        left = lengths[owners[pieces]] - (pieces - firsts[owners[pieces]]) * _SEGMENT
-        filled = np.arange(_SEGMENT) < left[:, None]
-        entries, span = slice(*joint.indptr[[rows.start, rows.stop]]), slice(*firsts[[rows.start, rows.stop]])
-        columns[span][filled], values[span][filled] = joint.indices[entries], joint.data[entries]
+        own, is_filled = segments(lengths[rows], _SEGMENT)
+        span, entries = slice(span.stop, span.stop + len(own)), slice(*joint.indptr[[rows.start, rows.stop]])
+        owners[span] = own + rows.start
+        columns[span][is_filled], values[span][is_filled] = joint.indices[entries], joint.data[entries]
     return owners, columns, values

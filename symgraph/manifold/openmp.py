@@ -1,20 +1,12 @@
-"""Calling libraries that use OpenMP, such as Faiss and scikit-learn, without a hang or a crash."""
+"""Calling scikit-learn, which uses OpenMP, without a hang in a forked child."""
 
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-from symgraph.cores import thread_count
-
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-
-def faiss_threads() -> int:
-    """On macOS, the wheels of Faiss and scikit-learn each bring an OpenMP, and Faiss's workers then crash."""
-    return 1 if sys.platform == "darwin" else thread_count()
 
 
 def on_a_new_thread(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -27,7 +27,7 @@ def place(embedding: Array, neighbors: Array, affinities: Array, uses_grid: bool
     inputs, arguments = [], []
     if uses_grid:
         grid = Grid(dimensions)
-        inputs, arguments = grid.inputs, grid.covering(low, high)
+        inputs, arguments = grid.inputs, grid.covering(np.array([low, high]))
         potential = sg.function(inputs, grid.potential(fixed), mode, on_unused_input="ignore")(*arguments)
         totals = T.maximum(grid.interpolated(sg.shared(potential), points), 0) + grid.floor * len(embedding)
     else:

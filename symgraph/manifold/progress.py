@@ -1,51 +1,79 @@
-"""What a user sees of a fit while it runs: progress bars, and callbacks."""
+"""What a user sees of a fit while it runs: a progress bar, and callbacks."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from time import perf_counter
+from typing import Any, Self
 
 from symgraph.manifold.descent import CHECK_EVERY, Descent
 from symgraph.manifold.neighbors import Neighbors
 
+_FORMAT = "t-SNE {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+_RECENT = 100  # steps, whose pace is that of the rest. A grid's steps slow down as the map grows.
+_FEWEST = 3  # steps that tell the pace better than a guess
+
 
 class Progress:
-    def __init__(self, verbose: int, callbacks: Any, every: int) -> None:
-        self.verbose, self.every = verbose, every
+    """One bar for the whole fit. It counts seconds: those that have passed, out of those expected."""
+
+    def __init__(self, verbose: int, callbacks: Any, every: int, steps: int, step_seconds: float) -> None:
+        """`step_seconds` is a guess, which serves until steps have been timed."""
+        self.verbose, self.every, self.steps, self.step_seconds = verbose, every, steps, step_seconds
         self.callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
         if wrong := [callback for callback in self.callbacks if not callable(callback)]:
             raise TypeError(f"callbacks must be callable, and {wrong[0]!r} is not")
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        if self.verbose:
+            from tqdm import tqdm
+
+            self._start = perf_counter()
+            self._bar = tqdm(bar_format=_FORMAT, total=1, smoothing=0, miniters=0, postfix="preparing")
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._bar is not None:
+            if error is None:
+                self._bar.total = self._bar.n  # also if the descent stopped early
+            self._bar.close()
 
     def searching(self, blocks: Iterable[Neighbors], size: int) -> Iterator[Neighbors]:
-        with self._bar("neighbours", size, "row") as bar:
-            for block in blocks:
-                yield block
-                if bar is not None:
-                    bar.update(len(block.rows))
+        done, first = 0, None  # the first block waits for the compiler and the index, so it tells no pace
+        for block in blocks:
+            done += len(block.rows)
+            if first is None:
+                first = done, perf_counter()
+            else:
+                left = (size - done) * (perf_counter() - first[1]) / (done - first[0])
+                self._show(left + self.steps * self.step_seconds, f"neighbours {done:,}/{size:,}")
+            yield block
 
-    @contextmanager
-    def descending(self, descent: Descent, steps: int) -> Iterator[Callable[[int], bool]]:
-        """Gives the function to call after each step, which says whether to stop."""
+    def watching(self, descent: Descent) -> Callable[[int], bool]:
+        """The function to call after each step, which says whether to stop."""
+        times: deque[float] = deque(maxlen=_RECENT)
+        note = ""
 
         def watch(done: int) -> bool:
-            if bar is not None:
+            nonlocal note
+            if self._bar is not None:
+                times.append(perf_counter())
+                if len(times) > _FEWEST:
+                    self.step_seconds = (times[-1] - times[0]) / (len(times) - 1)
                 if done % CHECK_EVERY == 0:
-                    bar.set_postfix(KL=f"{descent.divergence():.3f}", refresh=False)
-                bar.update()
+                    note = f", KL {descent.divergence():.3f}"
+                self._show((self.steps - done) * self.step_seconds, f"step {done}/{self.steps}{note}")
             if not self.callbacks or done % self.every:
                 return False
             divergence = descent.divergence()
-            stops = [callback(done, divergence, descent.points.get_value()) for callback in self.callbacks]
+            stops = [callback(done, divergence, descent.embedding()) for callback in self.callbacks]
             return any(stops)
 
-        with self._bar("t-SNE", steps, "step") as bar:
-            yield watch
+        return watch
 
-    @contextmanager
-    def _bar(self, description: str, total: int, unit: str) -> Iterator[Any]:
-        if not self.verbose:
-            yield None
-            return
-        from tqdm import tqdm
-
-        with tqdm(desc=description, total=total, unit=unit) as bar:
-            yield bar
+    def _show(self, seconds_left: float, phase: str) -> None:
+        if self._bar is not None:
+            elapsed = perf_counter() - self._start
+            self._bar.total = elapsed + seconds_left
+            self._bar.set_postfix_str(phase, refresh=False)
+            self._bar.update(elapsed - self._bar.n)

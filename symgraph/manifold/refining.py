@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from symgraph.manifold.arrays import Array, row_blocks, shifted, squared_norms
-from symgraph.manifold.euclidean import ApproximateSearch, ExactSearch, SparseSearch
+from symgraph.manifold.euclidean import ApproximateSearch, search_of
 
 # Each bound on a squared distance is a share of the query's squared norm, plus a guard against underflow.
 _TOO_SMALL_TO_MEASURE = (1e-8, 1e-25)  # in float32
@@ -21,17 +21,20 @@ _UNIT = 900  # a length of 1 in the frame is reported as 2**_UNIT, which leaves 
 
 
 class RefinedSearch:
-    def __init__(self, data: Any, mode: str, is_exact: bool = True) -> None:
-        self.data, self.mode = data, mode
-        dense_search = ExactSearch if is_exact else ApproximateSearch
-        self.search = SparseSearch(data) if sparse.issparse(data) else dense_search(data, mode)
+    def __init__(self, data: Any, count: int, mode: str, is_exact: bool = True) -> None:
+        self.data, self.count, self.mode = data, count, mode
+        self.search = search_of(data, count, mode, is_exact)
         self._clusters: list[Array] = []
         self._cluster_of = np.full(data.shape[0], -1)
 
-    def __call__(self, queries: Any, count: int) -> tuple[Array, Array]:
+    def order(self, queries: Any) -> Array | None:
+        """The order in which these queries are searched fastest, if that matters."""
+        return self.search.order(queries) if isinstance(self.search, ApproximateSearch) else None
+
+    def __call__(self, queries: Any) -> tuple[Array, Array]:
         """The rows of the `count` nearest points to each query, and their distances, in a unit of its own."""
-        rows, squares = self.search(queries, count)
-        distances = np.ldexp(np.sqrt(squares), _UNIT)
+        rows, squares = self.search(queries)
+        distances = np.sqrt(squares) * 2.0**_UNIT
         norms = squared_norms(self.search.frame(queries, "float64"))
         is_blurred = squares <= _bound(_TOO_SMALL_TO_MEASURE, norms)[:, None]
         distances[is_blurred] = self._measure(queries, np.nonzero(is_blurred)[0], rows[is_blurred])
@@ -42,9 +45,8 @@ class RefinedSearch:
         for cluster in np.unique(clusters):
             members, asking = self._clusters[cluster], doubtful[clusters == cluster]
             if len(members) < self.data.shape[0]:  # otherwise all rows are equal, and any will do
-                found, distances[asking] = RefinedSearch(self.data[members], self.mode)(
-                    queries[asking], count
-                )
+                search = RefinedSearch(self.data[members], self.count, self.mode)
+                found, distances[asking] = search(queries[asking])
                 rows[asking] = members[found]
         return rows, distances
 

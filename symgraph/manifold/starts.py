@@ -6,9 +6,8 @@ import numpy as np
 from scipy import sparse
 from sklearn.decomposition import PCA
 from sklearn.utils import check_array
-from threadpoolctl import threadpool_limits
 
-from symgraph.manifold.arrays import Array
+from symgraph.manifold.arrays import Array, serial_blas
 from symgraph.manifold.descent import START_SCALE
 from symgraph.manifold.frames import Frame
 from symgraph.manifold.inputs import check_unmasked
@@ -42,8 +41,7 @@ def principal_components(data: Any, count: int, random: np.random.RandomState, d
     if (rows.max(axis=0) - rows.min(axis=0)).max() == 0:
         return np.zeros((data.shape[0], 1))
     pca = PCA(min(count, *rows.shape), copy=False, random_state=random).set_output(transform="default")
-    # A BLAS rounds differently on several threads, and the descent would magnify that.
-    with threadpool_limits(1), np.errstate(invalid="ignore", divide="ignore"):
+    with serial_blas(), np.errstate(invalid="ignore", divide="ignore"):
         return np.asarray(pca.fit_transform(rows), "float64")
 
 

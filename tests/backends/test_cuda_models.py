@@ -6,7 +6,7 @@ import pytest
 import symgraph as sg
 from benchmarks import programs, systems
 from symgraph import nn
-from symgraph.manifold import TSNE, affinities, euclidean
+from symgraph.manifold import TSNE
 from symgraph.manifold.methods import choose_method
 from tests.backends.conftest import IS_SIMULATED
 from tests.helpers import assert_same
@@ -66,10 +66,7 @@ def test_a_checkpoint_moves_between_the_cpu_and_the_gpu(gpu, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["exact", "sparse"])
-def test_the_estimator(gpu, rng, monkeypatch, method):
-    monkeypatch.setattr(affinities, "_BISECTIONS", 4)
-    for module, name in [(affinities, "_calibration"), (euclidean, "_kernels")]:  # no cache outlives the test
-        monkeypatch.setattr(module, name, getattr(module, name).__wrapped__)
+def test_the_estimator(gpu, rng, method):
     X = rng.standard_normal((6, 2))
     options = {"perplexity": 2, "method": method, "random_state": 0, "callbacks_every_iters": 2}
     maps = [
@@ -79,6 +76,6 @@ def test_the_estimator(gpu, rng, monkeypatch, method):
 
 
 def test_the_estimator_needs_no_fft(watcher):
-    assert choose_method("auto", 50_000, 2, False, has_fft=False) == "sparse"
+    assert choose_method("auto", 50_000, 2, False, is_on_host=False) == "sparse"
     with pytest.raises(ValueError, match="has no FFT"):
         TSNE(perplexity=2, method="fft", mode="cuda").fit(np.eye(9))

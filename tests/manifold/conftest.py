@@ -2,6 +2,14 @@ import numpy as np
 import pytest
 from sklearn.datasets import load_digits
 
+from symgraph.manifold import methods
+
+
+@pytest.fixture
+def tree_for_any_size(monkeypatch):
+    monkeypatch.setattr(methods, "_MOST_FOR_SPARSE", 0)
+    monkeypatch.setattr(methods, "list_length", lambda *_: 0)
+
 
 @pytest.fixture(scope="session")
 def digits():

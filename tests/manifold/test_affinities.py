@@ -9,7 +9,7 @@ from sklearn.metrics import pairwise_distances
 from sklearn.neighbors import NearestNeighbors, kneighbors_graph
 
 import symgraph as sg
-from symgraph.manifold import euclidean, neighbors
+from symgraph.manifold import affinities, euclidean, neighbors
 from symgraph.manifold.affinities import conditional, dense_joint, neighbor_count, sparse_joint
 from symgraph.manifold.neighbors import Space
 
@@ -19,7 +19,8 @@ def space(data, metric="euclidean", params=None, search="exact"):
 
 
 def nearest_others(space, count):
-    return np.concatenate([np.sort(block.rows) for block in space.nearest_others(count)])
+    numbers, rows, _ = map(np.concatenate, zip(*space.nearest_others(count), strict=True))
+    return np.sort(rows[np.argsort(numbers)])
 
 
 def brute_force(distances, count):
@@ -29,7 +30,8 @@ def brute_force(distances, count):
 def joint(space, perplexity):
     size = space.data.shape[0]
     blocks = space.nearest_others(neighbor_count(size, perplexity))
-    return sparse_joint(blocks, size, perplexity, "llvm").toarray()
+    matrix, places = sparse_joint(blocks, size, perplexity)
+    return matrix.toarray()[np.ix_(places, places)]
 
 
 def error(ours, theirs):
@@ -39,7 +41,7 @@ def error(ours, theirs):
 @pytest.mark.parametrize("perplexity", [5, 30])
 def test_dense_p_is_scikit_learns(digits, perplexity):
     X = digits[0][:400]
-    ours = dense_joint(space(X).nearest_others(399), 400, perplexity, "llvm")
+    ours = dense_joint(space(X).nearest_others(399), 400, perplexity).matrix
     theirs = squareform(reference._joint_probabilities(cdist(X, X, "sqeuclidean"), perplexity, 0))
     assert error(ours, theirs) < 1e-5
     assert abs(ours - theirs).max() < 1e-5 * theirs.max()
@@ -83,9 +85,10 @@ def test_other_metrics(rng, metric):
 @pytest.mark.parametrize(
     "kind", ["plain", "far from the origin", "an outlier", "tight clusters", "huge", "tiny"]
 )
-@pytest.mark.parametrize("screens", [False, True])
-def test_the_exact_search_is_exact(rng, monkeypatch, kind, screens):
-    monkeypatch.setattr(euclidean, "_UNSCREENED_WORK", 0 if screens else np.inf)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_exact_search_is_exact(rng, monkeypatch, kind, is_compiled):
+    monkeypatch.setattr(euclidean, "_UNCOMPILED_WORK", 0 if is_compiled else np.inf)
+    monkeypatch.setattr(euclidean, "TILE", 300)
     X = rng.normal(size=(700, 8))
     if kind == "far from the origin":
         X += 1e9
@@ -97,26 +100,33 @@ def test_the_exact_search_is_exact(rng, monkeypatch, kind, screens):
     assert np.array_equal(found[1:], brute_force(cdist(X, X), 10)[1:])
 
 
-def test_the_approximate_index_finds_nearly_all(digits, rng):
-    X = digits[0] + rng.normal(0, 0.01, digits[0].shape)
-    found, right = nearest_others(space(X, search="approx"), 30), brute_force(cdist(X, X), 30)
-    assert np.mean([len(set(a) & set(b)) for a, b in zip(found, right, strict=True)]) > 0.99 * 30
+@pytest.mark.parametrize("has_structure", [True, False])
+def test_the_approximate_index_finds_nearly_all(digits, rng, monkeypatch, has_structure):
+    monkeypatch.setattr(euclidean.ApproximateSearch, "_SMALLEST_CELL", 16)
+    X = digits[0] * has_structure + rng.normal(0, 0.01, digits[0].shape)
+    found, right = nearest_others(space(X, search="approx"), 10), brute_force(cdist(X, X), 10)
+    assert np.mean([len(set(a) & set(b)) for a, b in zip(found, right, strict=True)]) > 0.99 * 10
+    assert (euclidean.ApproximateSearch(X, 11, "llvm")._reach < len(X) / 4) == has_structure
 
 
-def test_the_index_takes_over_where_the_exact_search_would_dominate():
-    sizes = [(70_000, 50), (700_000, 50), (70_000, 784), (5_000, 20_000)]
-    assert [neighbors.exact_search_dominates(*size) for size in sizes] == [False, True, True, False]
+def test_p_is_the_same_in_the_order_of_the_index_and_in_bands(rng, monkeypatch):
+    X = rng.normal(size=(600, 8)) + 30 * np.eye(8)[np.arange(600) % 2]
+    expected = joint(space(X), 3)
+    monkeypatch.setattr(affinities, "_NARROWEST_BAND", 70)
+    monkeypatch.setattr(euclidean.ApproximateSearch, "_RECALL", 1)
+    monkeypatch.setattr(euclidean.ApproximateSearch, "_SAMPLE", 600)
+    assert error(joint(space(X, search="approx"), 3), expected) < 1e-5
 
 
 def test_each_row_gets_its_perplexity_at_any_scale(rng):
     squares = rng.random((50, 31)) * np.logspace(-250, 250, 50)[:, None]
     squares[:, 0] *= 1e30
-    rows = conditional(squares, 10, "llvm").astype("float64")
+    rows = conditional(squares, 10).astype("float64")
     np.testing.assert_allclose(np.exp(-np.sum(rows * np.log(rows + 1e-300), axis=1)), 10, rtol=1e-4)
 
 
 def test_more_duplicates_than_the_perplexity_share_all_the_weight():
-    rows = conditional(np.array([[0.0] * 20 + [1e-9] * 11]), 10, "llvm")
+    rows = conditional(np.array([[0.0] * 20 + [1e-9] * 11]), 10)
     np.testing.assert_allclose(rows, [[0.05] * 20 + [0] * 11])
 
 

@@ -13,9 +13,10 @@ from scipy.spatial.distance import cdist
 from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
 from sklearn.utils.estimator_checks import check_estimator
 
-from symgraph.manifold import TSNE, methods
+from symgraph.manifold import TSNE, methods, neighbors, progress
+from symgraph.manifold.neighbors import Neighbors
 
-METHODS = ["exact", "sparse", "fft"]
+METHODS = ["exact", "sparse", "barnes_hut", "fft"]
 
 
 def quick(**options):
@@ -29,8 +30,9 @@ def agreement(Y, labels):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_it_passes_scikit_learns_checks():
-    check_estimator(quick(max_iter=5))
+@pytest.mark.parametrize("options", [{}, {"metric": "precomputed", "init": "random"}])
+def test_it_passes_scikit_learns_checks(options):
+    check_estimator(quick(max_iter=5, **options))
 
 
 def test_it_takes_scikit_learns_parameters_and_defaults():
@@ -41,7 +43,7 @@ def test_it_takes_scikit_learns_parameters_and_defaults():
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_half_of_the_digits_place_the_other_half(digits, method):
+def test_half_of_the_digits_place_the_other_half(digits, tree_for_any_size, method):
     X, labels = digits
     model = TSNE(method=method, max_iter=400, random_state=0).fit(X[::2])
     before = model.embedding_.copy()
@@ -52,15 +54,17 @@ def test_half_of_the_digits_place_the_other_half(digits, method):
     assert cdist(placed, before).min() > 0  # they moved from the neighbours that they started on
 
 
-@pytest.mark.parametrize(("method", "neighbors"), [("exact", "auto"), ("sparse", "approx"), ("fft", "exact")])
-def test_the_thread_count_changes_no_bit(digits, method, neighbors):
-    options = {"method": method, "neighbors": neighbors, "max_iter": 10, "perplexity": 10, "random_state": 0}
+@pytest.mark.parametrize(
+    ("method", "search"), [("exact", "auto"), ("barnes_hut", "approx"), ("fft", "exact")]
+)
+def test_the_thread_count_changes_no_bit(digits, tree_for_any_size, method, search):
+    options = {"method": method, "neighbors": search, "max_iter": 10, "perplexity": 10, "random_state": 0}
     one, three = (TSNE(n_jobs=threads, **options).fit_transform(digits[0]) for threads in (1, 3))
     assert np.array_equal(one, three)
 
 
-@pytest.mark.parametrize(("dimensions", "method"), [(1, "fft"), (3, "sparse"), (7, "exact")])
-def test_any_dimension(blobs, dimensions, method):
+@pytest.mark.parametrize(("dimensions", "method"), [(1, "fft"), (3, "barnes_hut"), (7, "exact")])
+def test_any_dimension(blobs, tree_for_any_size, dimensions, method):
     X, labels = blobs
     model = quick(n_components=dimensions, method=method, mode="llvm").fit(X)
     assert model.embedding_.shape == (60, dimensions) and model.embedding_.std(axis=0).min() > 0.01
@@ -131,6 +135,46 @@ def test_the_progress_bar_appears_on_request(blobs, capsys):
     assert "50/50" in capsys.readouterr().err
 
 
+def test_watching_changes_no_bit(blobs, tree_for_any_size):
+    watched = quick(method="barnes_hut", max_iter=150, callbacks=lambda *_: False, callbacks_every_iters=7)
+    assert np.array_equal(
+        watched.fit_transform(blobs[0]), quick(method="barnes_hut", max_iter=150).fit_transform(blobs[0])
+    )
+
+
+def test_the_bar_estimates_the_whole_fit(monkeypatch):
+    """On a clock of the test's own, an index takes 20 s, each of ten blocks 5 s, and each of 40 steps 2 s."""
+    now, totals = [0.0], []
+    monkeypatch.setattr(progress, "perf_counter", lambda: now[0])
+
+    def blocks():
+        for number in range(10):
+            now[0] += 5 if number else 25
+            yield Neighbors(None, np.zeros((100, 1)), None)
+
+    with progress.Progress(1, None, 50, 40, step_seconds=2.5) as shown:
+        totals += [shown._bar.total for _ in shown.searching(blocks(), 1000)][1:]
+        watch = shown.watching(None)
+        for step in range(1, 41):
+            now[0] += 2
+            watch(step)
+            totals.append(shown._bar.total)
+    assert totals[:9] == [20 + 50 + 100] * 9 and totals[12:] == [20 + 50 + 80] * 37
+
+
+def test_rows_keep_their_order_through_the_index(digits, monkeypatch):
+    monkeypatch.setattr(neighbors, "_MOST_FOR_EXACT", 100)
+    X, seen = digits[0][:600], []
+    model = quick(method="sparse", max_iter=50, mode="llvm", callbacks=lambda _, __, Y: seen.append(Y)).fit(X)
+    assert np.array_equal(seen[0], model.embedding_) and agreement(model.embedding_, digits[1][:600]) > 0.9
+    placed = model.transform(np.vstack([X[:300:-1], X[:300] + 0.01]))
+    assert np.array_equal(placed[:299], model.embedding_[:300:-1])
+    assert (
+        np.median(np.linalg.norm(placed[299:] - model.embedding_[:300], axis=1))
+        < 0.2 * model.embedding_.std()
+    )
+
+
 NOISE = np.random.default_rng(0).normal(size=(60, 4))
 AWKWARD = {
     "constant": np.ones((60, 4)),
@@ -148,9 +192,9 @@ AWKWARD = {
 @pytest.mark.filterwarnings("ignore:perplexity", "error::RuntimeWarning")
 @pytest.mark.parametrize("name", AWKWARD)
 @pytest.mark.parametrize(
-    ("method", "metric"), [("exact", "euclidean"), ("sparse", "cosine"), ("fft", "euclidean")]
+    ("method", "metric"), [("exact", "euclidean"), ("barnes_hut", "cosine"), ("fft", "euclidean")]
 )
-def test_awkward_data_give_finite_maps(name, method, metric):
+def test_awkward_data_give_finite_maps(tree_for_any_size, name, method, metric):
     model = quick(method=method, metric=metric, max_iter=12).fit(AWKWARD[name])
     assert np.isfinite(model.embedding_).all() and np.isfinite(model.kl_divergence_)
 
@@ -185,7 +229,7 @@ def test_nan_names_its_row(form, message):
 @pytest.mark.parametrize(
     ("options", "X", "message"),
     [
-        ({"method": "fft", "n_components": 3}, NOISE, 'use method="sparse"'),
+        ({"method": "fft", "n_components": 3}, NOISE, 'use method="auto"'),
         ({"init": np.zeros((3, 2))}, NOISE, r"init has the shape \(3, 2\)"),
         ({"init": NOISE[:, :2] * 1e20}, NOISE, "scale it"),
         ({"metric": "precomputed"}, np.eye(9), 'pass init="random"'),
@@ -206,19 +250,17 @@ def test_bad_requests_say_what_is_wrong(options, X, message):
 
 
 def test_the_method_goes_by_size():
-    jobs = [(500, 2), (2500, 2), (70_000, 2), (70_000, 1), (70_000, 3)]
-    assert [methods.choose_method("auto", *job, False) for job in jobs] == [
-        "exact",
-        "sparse",
-        "fft",
-        "fft",
-        "sparse",
-    ]
+    jobs = [(500, 2), (1200, 2), (2500, 2), (70_000, 1), (70_000, 3), (70_000, 4)]
+    expected = ["exact", "sparse", "barnes_hut", "barnes_hut", "barnes_hut", "sparse"]
+    assert [methods.choose_method("auto", *job, False) for job in jobs] == expected
+    assert {methods.choose_method("barnes_hut", 70_000, 2, False, angle) for angle in (0, 1e-200)} == {
+        "sparse"
+    }
 
 
 def test_a_job_beyond_memory_is_refused_at_once():
     with pytest.raises(
-        MemoryError, match=r'about 16,00\d\.\d GB with method="exact".*use method="fft", which needs'
+        MemoryError, match=r'about 16,00\d\.\d GB with method="exact".*use method="barnes_hut", which needs'
     ):
         TSNE(method="exact").fit(np.zeros((2_000_000, 1), "float32"))
 

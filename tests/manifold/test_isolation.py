@@ -61,7 +61,7 @@ def test_hidden_values_are_refused(blobs, form):
 
 
 FORKING = """
-import multiprocessing, faiss, numpy as np
+import multiprocessing, numpy as np
 from scipy import sparse
 from sklearn.metrics.pairwise import manhattan_distances
 from symgraph.manifold import TSNE, neighbors
@@ -76,8 +76,7 @@ def maps():
     return np.vstack([approximate.embedding_, approximate.transform(X[:40] + 0.01), manhattan])
 
 expected = maps()
-# The program's own use of each library starts a team of OpenMP threads.
-faiss.Kmeans(20, 4, niter=1).train(X)
+# The program's own use of scikit-learn starts a team of OpenMP threads.
 manhattan_distances(sparse.csr_array(X))
 with multiprocessing.get_context("fork").Pool(1) as pool:
     assert np.array_equal(pool.apply_async(maps).get(120), expected)

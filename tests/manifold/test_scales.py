@@ -42,13 +42,15 @@ AWKWARD = {
 @pytest.fixture(autouse=True)
 def as_for_large_data(monkeypatch):
     monkeypatch.setattr(neighbors, "_MAX_DENSIFIED", 0)
-    monkeypatch.setattr(euclidean, "_UNSCREENED_WORK", 0)
+    monkeypatch.setattr(euclidean.ApproximateSearch, "_SMALLEST_CELL", 16)
+    monkeypatch.setattr(euclidean.ApproximateSearch, "_RECALL", 1)
+    monkeypatch.setattr(euclidean, "_UNCOMPILED_WORK", 0)
 
 
 def assert_finds(space, distances):
     """The first row is left out, as it may be the outlier."""
-    squares = np.concatenate([np.sort(block.squares) for block in space.nearest_others(COUNT)])[1:]
-    rows = np.concatenate([block.rows for block in space.nearest_others(COUNT)])
+    numbers, rows, squares = map(np.concatenate, zip(*space.nearest_others(COUNT), strict=True))
+    rows, squares = rows[np.argsort(numbers)], np.sort(squares[np.argsort(numbers)])[1:]
     expected = np.sort(distances + np.diag(np.full(SIZE, np.inf)))[1:, :COUNT]
     np.testing.assert_allclose(np.sort(np.take_along_axis(distances, rows, 1))[1:], expected, rtol=1e-5)
     np.testing.assert_allclose(squares / squares[:, -1:], (expected / expected[:, -1:]) ** 2, rtol=1e-3)
@@ -111,7 +113,7 @@ def test_the_largest_float_may_stand_for_no_connection():
     for far in (1e3, np.finfo(float).max):
         space = Space(np.where(is_apart, far, distances), "precomputed", None, "exact", "numpy")
         (found,) = space.nearest_others(SIZE - 1)
-        results.append(np.take_along_axis(conditional(found.squares, 10, "numpy"), np.argsort(found.rows), 1))
+        results.append(np.take_along_axis(conditional(found.squares, 10), np.argsort(found.rows), 1))
     np.testing.assert_allclose(*results, atol=1e-5)
 
 
@@ -138,8 +140,8 @@ def test_each_of_three_distant_lines_is_drawn_in_order(form):
         assert np.mean((nearest % 3 == np.arange(90) % 3) & (abs(along[nearest] - along) <= 1)) > 0.9
 
 
-@pytest.mark.parametrize(("method", "dimensions"), [("exact", 2), ("sparse", 3), ("fft", 2)])
-def test_the_steps_compute_next_to_no_subnormal_numbers(blobs, method, dimensions):
+@pytest.mark.parametrize(("method", "dimensions"), [("exact", 2), ("barnes_hut", 3), ("fft", 2)])
+def test_the_steps_compute_next_to_no_subnormal_numbers(blobs, tree_for_any_size, method, dimensions):
     """Intel's processors are many times slower on them."""
     counts = Counter()
 
