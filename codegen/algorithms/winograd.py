@@ -12,6 +12,7 @@ the direct sum if it meets a weight of zero, or gives a number that is not finit
 This module holds the products, and divides the work into parts. A shared routine runs each part.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -214,8 +215,8 @@ class Winograd(Algorithm):
         scratch = [code.array("planes", wanted.dtype, self.products * pitch) for pitch in pitches]
         scratch.append(code.array("taps", wanted.dtype, channels, outputs, *self.window))
         is_ragged = int(any(n % _LINE for n in (self.channels, self.outputs)))
-        widest = channels if self.gives == IMAGE else outputs
-        form = Form._make([self.gives, *self.window, *self.strides, widest, is_ragged])
+        widest, whole = (channels, self.channels) if self.gives == IMAGE else (outputs, self.outputs)
+        form = Form._make([self.gives, *self.window, *self.strides, widest, math.gcd(widest, whole), is_ragged])
         code.add(NativeCall(form.name, (*(x.address for x in (*tensors, *scratch)), *map(value_of, part))))
 
 
@@ -228,6 +229,7 @@ class Form(NamedTuple):
     stride_down: int
     stride_across: int
     matmul_columns: int
+    column_multiple: int  # this divides the columns of every block
     is_ragged: int  # the channels or the outputs may end inside a vector
 
     @property

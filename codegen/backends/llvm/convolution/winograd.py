@@ -18,7 +18,7 @@ from symgraph_codegen.algorithms.winograd import (
     Part,
     products_along,
 )
-from symgraph_codegen.backends.llvm.builder import POINTER, VOID, Builder, Module, Value, constant
+from symgraph_codegen.backends.llvm.builder import NULL, POINTER, VOID, Builder, Module, Value, constant
 from symgraph_codegen.backends.llvm.offsets import Offsets
 from symgraph_codegen.backends.llvm.transposing import store_first_lanes
 from symgraph_codegen.dtypes import FLOAT32, INT64
@@ -45,7 +45,10 @@ def call_winograd(b: Builder, name: str, arguments: Sequence[Value]) -> None:
         "transpose.float32",
     ]
     down, across = _products(*form[1:5])
-    b.call(_DRIVER, VOID, *arguments, *map(b.module.address_of, routines), *form[:5], len(down) * len(across))
+    # Where whole panels fill the right operand, its transform writes them, and the microkernel packs nothing.
+    panel = tile.columns if tile.columns.bit_count() == 1 and form.column_multiple % tile.columns == 0 else 0
+    words = (*form[:5], len(down) * len(across), panel)
+    b.call(_DRIVER, VOID, *arguments, *map(b.module.address_of, routines), *words)
 
 
 def define_winograd(module: Module, name: str) -> None:
@@ -73,6 +76,7 @@ class _Block(NamedTuple):
     across: Value
     rows: Value
     columns: Value
+    panel: Value  # if not 0, a plane is panels of this many columns, a power of two
 
 
 class _Driver:
@@ -82,7 +86,7 @@ class _Driver:
     """
 
     def __init__(self, module: Module) -> None:
-        words = (*Form._fields[:5], "products")
+        words = (*Form._fields[:5], "products", "panel")
         parameters = dict.fromkeys(_ARRAYS, POINTER) | dict.fromkeys(Part._fields, INT64)
         parameters |= dict.fromkeys(_ROUTINES, POINTER) | dict.fromkeys(words, INT64)
         self.b = b = module.function(_DRIVER, VOID, **parameters)
@@ -100,6 +104,7 @@ class _Driver:
         has_one_slab = b.all(b.compare(depth, "sle", slab_depth), b.negate(gives[FILTERS]))
         with b.loop(0, 2) as attempt:
             self.is_direct, self.side = b.compare(attempt.counter, "eq", 1), b.sub(2, attempt.counter)
+            self.panel = b.select(self.is_direct, 0, self.given["panel"])
             b.store(self.failed, 0)
             self._clear_image()
             first = b.select(self.is_direct, part.first_direct_tile, part.first_tile)
@@ -136,7 +141,7 @@ class _Driver:
         steps = b.select(keeps_filters, _LEFT, _RIGHT), b.select(is_last, _WANTED + 1, _WANTED)
         with b.loop(*steps) as step:
             now = [b.compare(step.counter, "eq", x) for x in (_RIGHT, _LEFT, _WANTED)]
-            self._transform(self._flags(self._choose(now, *roles)), now[_WANTED])
+            self._transform(self._flags(self._choose(now, *roles)), now)
             with b.when(now[_LEFT]):
                 self._multiply([self._flags(role) for role in roles], earlier)
             step.stop = self._has_failed()
@@ -148,13 +153,16 @@ class _Driver:
         columns = b.select(gives[IMAGE], self.channels, self.outputs)
         depth = self._choose(gives, self.outputs, self.tiles, self.channels)
         left_strides = b.select(gives[FILTERS], 1, left[2]), b.select(gives[FILTERS], left[2], 1)
+        is_packed = b.compare(self.panel, "ne", 0)
+        right_strides = b.select(is_packed, self.panel, right[2]), b.select(is_packed, depth, 1)
+        pack = b.select(is_packed, NULL, self.given["pack"])
         with b.loop(0, b.select(self.is_direct, self.taps, self.given["products"])) as plane:
             c, x, y = (
                 b.element(at, b.mul(plane.counter, pitch), FLOAT32) for at, pitch, _ in (result, left, right)
             )
             adds = b.op("or", earlier, b.select(b.compare(result[1], "eq", 0), plane.counter, 0))
-            matrices = (c, result[2], 1, x, *left_strides, y, right[2], 1)
-            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, self.given["pack"], adds)
+            matrices = (c, result[2], 1, x, *left_strides, y, *right_strides)
+            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, pack, adds)
 
     def _planes(self, role: Sequence[Value]) -> tuple[Value, Value, Value]:
         """A tensor's planes, their pitch, and that of their rows. Direct results have one plane."""
@@ -169,8 +177,9 @@ class _Driver:
     def _has_channels_last(self, role: Sequence[Value]) -> Value:
         return self.b.op("or", role[IMAGE], self.b.all(role[FILTERS], self.gives[IMAGE]))
 
-    def _transform(self, role: Sequence[Value], is_wanted: Value) -> None:
-        b, block = self.b, self._block(role)
+    def _transform(self, role: Sequence[Value], step: Sequence[Value]) -> None:
+        b, is_wanted = self.b, step[_WANTED]
+        block = self._block(role, b.select(step[_RIGHT], self.panel, 0))
         with b.when(b.all(role[FILTERS], b.negate(is_wanted))):
             self._move_filters(to_taps=True)
         with b.when(self.is_direct):
@@ -181,7 +190,7 @@ class _Driver:
         with b.when(b.all(role[FILTERS], is_wanted)):
             self._move_filters(to_taps=False)
 
-    def _block(self, role: Sequence[Value]) -> _Block:
+    def _block(self, role: Sequence[Value], panel: Value) -> _Block:
         b, part, given = self.b, self.part, self.given
         has_channels_last = self._has_channels_last(role)
         columns = b.select(has_channels_last, self.channels, self.outputs)
@@ -207,7 +216,9 @@ class _Driver:
             self._choose(role, self.first_channel, first_tap, self.first_output),
             FLOAT32,
         )
-        return _Block(*self._planes(role), tensor, self.corners.tables[0], down, across, rows, columns)
+        planes, pitch, row_pitch = self._planes(role)
+        row_pitch = b.select(b.compare(panel, "ne", 0), panel, row_pitch)
+        return _Block(planes, pitch, row_pitch, tensor, self.corners.tables[0], down, across, rows, columns, panel)
 
     def _move_filters(self, to_taps: bool) -> None:
         """Copy a block of the filters to or from `taps`, which has the columns of their planes last.
@@ -294,7 +305,8 @@ def _define_transform(
         with b.loop(0, block.columns, lanes, row.carried) as column:
             inside = b.first_lanes(b.sub(block.columns, column.counter), lanes) if is_ragged else None
             window = b.element(block.tensor, b.add(corner, column.counter), FLOAT32)
-            planes = [b.element(block.planes, b.add(own, column.counter), FLOAT32)]
+            earlier_panels = b.mul(b.op("and", column.counter, b.sub(0, block.panel)), b.sub(block.rows, 1))
+            planes = [b.element(block.planes, b.add(b.add(own, column.counter), earlier_panels), FLOAT32)]
             for _ in products[1:]:
                 planes.append(b.element(planes[-1], block.plane_pitch, FLOAT32))
 
