@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from symgraph.compile.runtime_sizes import RuntimeSizes
-from symgraph.compile.sized import broadcasts
+from symgraph.compile.sized import broadcasts, selections
 from symgraph.compile.sized.local import simplified
 from symgraph.compile.sized.shapes import Graph, Shapes
 from symgraph.compile.sized.zeros import without_added_zeros
 from symgraph.graph.sizes import Operand
 from symgraph.graph.variable import Variable
 
-__all__ = ["broadcasts", "rewrite_for_sizes"]
+__all__ = ["broadcasts", "rewrite_for_sizes", "selections"]
 
 # Each gives the new results, or None if it found nothing to do.
 PASSES = [
