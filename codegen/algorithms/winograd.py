@@ -216,7 +216,9 @@ class Winograd(Algorithm):
         scratch.append(code.array("taps", wanted.dtype, channels, outputs, *self.window))
         is_ragged = int(any(n % _LINE for n in (self.channels, self.outputs)))
         widest, whole = (channels, self.channels) if self.gives == IMAGE else (outputs, self.outputs)
-        form = Form._make([self.gives, *self.window, *self.strides, widest, math.gcd(widest, whole), is_ragged])
+        form = Form._make(
+            [self.gives, *self.window, *self.strides, widest, math.gcd(widest, whole), is_ragged]
+        )
         code.add(NativeCall(form.name, (*(x.address for x in (*tensors, *scratch)), *map(value_of, part))))
 
 

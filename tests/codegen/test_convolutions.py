@@ -9,7 +9,7 @@ from symgraph_codegen.algorithms.winograd import products_along
 from symgraph_codegen.ir import loops
 from tests.export.calling import exported, needs_linker
 from tests.helpers import assert_same, compiled, run, tune
-from tests.loop_trees import find, loop_tree
+from tests.loop_trees import expressions, find, loop_tree
 
 # Small tensors take Winograd's algorithm, in several parts, blocks and slabs.
 SMALL_WINOGRAD = {
@@ -224,3 +224,14 @@ def test_convolutions_that_call_routines_are_exported(rng, monkeypatch, tmp_path
     library = exported(tmp_path, f, images[:2])
     assert_same(library(images, threads=2), f(images))
     assert winograd_calls(f) == planar_calls(f) == 1
+
+
+def test_the_gradient_of_a_normalisation_keeps_one_mask_for_its_activation(rng):
+    def slopes(x):
+        h = x - x.mean((0, 2), keepdims=True)
+        return T.grad(T.nnet.relu(h / T.sqrt((h * h).mean((0, 2), keepdims=True))).sum(), x)
+
+    x = rng.standard_normal((64, 20, 100))
+    f = compiled(slopes, x)
+    assert_same(f(x), run(slopes, x, mode="numpy"), slack=100)
+    assert not any(x.op == "or" and len(x.free) > 1 for x in expressions(loop_tree(f)))

@@ -94,6 +94,11 @@ def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fing
     linker.prepare([packer_name(x.microkernel.columns, x.right) for x in matmuls if not x.is_packed])
     linker.prepare([packer_name(x.width, x.source) for x in statements if isinstance(x, loops.Pack)])
     linker.prepare([sorter_name(x) for x in statements if isinstance(x, loops.Sort)])
+    calls = [x.routine for x in statements if isinstance(x, loops.NativeCall)]
+    if convolutions := [name for name in calls if name.startswith("conv.")]:
+        from symgraph_codegen.backends.llvm.convolution import routines_of
+
+        linker.prepare([x for name in convolutions for x in routines_of(name, compilation.target)])
     module = compilation.code
     translations = [jit.Translation(piece, compilation.target) for piece in module.pieces(POOL.threads)]
     linker.prepare(module.imports)

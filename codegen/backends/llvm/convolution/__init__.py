@@ -4,7 +4,17 @@ from collections.abc import Sequence
 
 from symgraph_codegen.backends.llvm.builder import VOID, Builder, Module, Value
 from symgraph_codegen.backends.llvm.convolution.planar import define_planar
-from symgraph_codegen.backends.llvm.convolution.winograd import call_winograd, define_winograd
+from symgraph_codegen.backends.llvm.convolution.winograd import (
+    call_winograd,
+    define_winograd,
+    winograd_routines,
+)
+from symgraph_codegen.target import Target
+
+
+def routines_of(name: str, target: Target) -> list[str]:
+    """The routines that a call by this name imports."""
+    return winograd_routines(name, target) if name.startswith("conv.winograd.") else [name]
 
 
 def call_convolution(b: Builder, name: str, arguments: Sequence[Value]) -> None:

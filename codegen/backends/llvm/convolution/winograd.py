@@ -22,8 +22,9 @@ from symgraph_codegen.backends.llvm.builder import NULL, POINTER, VOID, Builder,
 from symgraph_codegen.backends.llvm.offsets import Offsets
 from symgraph_codegen.backends.llvm.transposing import store_first_lanes
 from symgraph_codegen.dtypes import FLOAT32, INT64
+from symgraph_codegen.ir.loops import Microkernel
 from symgraph_codegen.passes.contractions import microkernel_for
-from symgraph_codegen.target import CACHE_LINE
+from symgraph_codegen.target import CACHE_LINE, Target
 
 _DRIVER = "conv.winograd.driver"
 _TENSORS = ("image", "filters", "result")
@@ -34,21 +35,30 @@ _Words: TypeAlias = tuple[Value | int, ...]
 _RIGHT, _LEFT, _WANTED = range(3)  # the order in which a block visits the tensors
 
 
-def call_winograd(b: Builder, name: str, arguments: Sequence[Value]) -> None:
+def winograd_routines(name: str, target: Target) -> list[str]:
+    """The driver, and then the routines that it is given."""
     form = Form.named(name)
-    geometry = ".".join(map(str, form[1:5]))
-    tile = microkernel_for(FLOAT32, _TYPICAL_ROWS, form.matmul_columns, b.target)
-    routines = [
+    geometry, tile = ".".join(map(str, form[1:5])), _tile(form, target)
+    return [
+        _DRIVER,
         *(f"conv.winograd.{role}.{int(role == form.gives)}.{form.is_ragged}.{geometry}" for role in range(3)),
         f"matmul.float32.{tile.columns}.{tile.rows}",
         f"pack.float32.{tile.columns}.rows",
         "transpose.float32",
     ]
-    down, across = _products(*form[1:5])
+
+
+def call_winograd(b: Builder, name: str, arguments: Sequence[Value]) -> None:
+    form, (driver, *routines) = Form.named(name), winograd_routines(name, b.target)
+    (down, across), width = _products(*form[1:5]), _tile(form, b.target).columns
     # Where whole panels fill the right operand, its transform writes them, and the microkernel packs nothing.
-    panel = tile.columns if tile.columns.bit_count() == 1 and form.column_multiple % tile.columns == 0 else 0
+    panel = width if width.bit_count() == 1 and form.column_multiple % width == 0 else 0
     words = (*form[:5], len(down) * len(across), panel)
-    b.call(_DRIVER, VOID, *arguments, *map(b.module.address_of, routines), *words)
+    b.call(driver, VOID, *arguments, *map(b.module.address_of, routines), *words)
+
+
+def _tile(form: Form, target: Target) -> Microkernel:
+    return microkernel_for(FLOAT32, _TYPICAL_ROWS, form.matmul_columns, target)
 
 
 def define_winograd(module: Module, name: str) -> None:
@@ -218,7 +228,9 @@ class _Driver:
         )
         planes, pitch, row_pitch = self._planes(role)
         row_pitch = b.select(b.compare(panel, "ne", 0), panel, row_pitch)
-        return _Block(planes, pitch, row_pitch, tensor, self.corners.tables[0], down, across, rows, columns, panel)
+        return _Block(
+            planes, pitch, row_pitch, tensor, self.corners.tables[0], down, across, rows, columns, panel
+        )
 
     def _move_filters(self, to_taps: bool) -> None:
         """Copy a block of the filters to or from `taps`, which has the columns of their planes last.
