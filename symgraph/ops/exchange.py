@@ -32,29 +32,31 @@ def sum_over_ranks(comm: Any, values: Sequence[Array], sums: Sequence[Array]) ->
         flat = np.concatenate(sources)
         for first in range(0, max(length, 1), _MOST_ELEMENTS):
             comm.Allreduce(_mpi().IN_PLACE, flat[first:][:_MOST_ELEMENTS])
-        for target, place in _parts(targets, 0, length):
+        for target, place in _parts(targets, 0, 0, length):
             target[...] = flat[place]
 
 
 def _sum_in_window(
     comm: Any, window: Any, sources: Sequence[Array], targets: Sequence[Array], dtype: np.dtype[Any]
 ) -> None:
-    """A piece at a time: each rank fills its row, adds up its share of the columns, and reads the total."""
+    """A piece at a time. Each rank adds up one share of it, and leaves the rest in its row for the others."""
     size, rank, length = comm.size, comm.rank, sum(x.size for x in sources)
     memory = np.frombuffer(window.Shared_query(0)[0], dtype, (size + 1) * _width(size, dtype))
-    *rows, total = memory.reshape(size + 1, -1)
+    *others, total = memory.reshape(size + 1, -1)
+    own = others.pop(rank)
     for start in range(0, length, total.size):
         count = min(total.size, length - start)
-        for source, place in _parts(sources, start, count):
-            rows[rank][place] = source
+        low, high = count * rank // size, count * (rank + 1) // size
+        for source, place in (*_parts(sources, start, 0, low), *_parts(sources, start, high, count)):
+            own[place] = source
         window.Fence()
-        share = slice(count * rank // size, count * (rank + 1) // size)
         with np.errstate(all="ignore"):
-            np.add(rows[0][share], rows[1][share], out=total[share])
-            for row in rows[2:]:
-                total[share] += row[share]
+            for source, place in _parts(sources, start, low, high):
+                np.add(source, others[0][place], out=total[place])
+            for row in others[1:]:
+                total[low:high] += row[low:high]
         window.Fence()
-        for target, place in _parts(targets, start, count):
+        for target, place in _parts(targets, start, 0, count):
             target[...] = total[place]
 
 
@@ -63,13 +65,13 @@ def _width(ranks: int, dtype: np.dtype[Any]) -> int:
     return _WINDOW_BYTES // (ranks + 1) // 64 * 64 // dtype.itemsize
 
 
-def _parts(vectors: Sequence[Array], start: int, count: int) -> Iterator[tuple[Array, slice]]:
-    """Of the vectors laid end to end, the `count` elements from `start`: each view, and its place in them."""
+def _parts(vectors: Sequence[Array], start: int, low: int, high: int) -> Iterator[tuple[Array, slice]]:
+    """Each view, with its place, of `flat[start:][low:high]`, where `flat` is the vectors laid end to end."""
     offset = -start
     for vector in vectors:
-        low, high = max(offset, 0), min(offset + vector.size, count)
-        if low < high:
-            yield vector[low - offset : high - offset], slice(low, high)
+        first, stop = max(offset, low), min(offset + vector.size, high)
+        if first < stop:
+            yield vector[first - offset : stop - offset], slice(first, stop)
         offset += vector.size
 
 
