@@ -1,6 +1,7 @@
 """Finding a model's files, and running an example's `main`."""
 
 import sys
+import unicodedata
 from pathlib import Path
 
 from symgraph import nn
@@ -33,7 +34,7 @@ def tokenizer_in(folder, longest=None):
 
 def printable(text):
     """A control character in a model's or a file's text must not steer the terminal."""
-    return "".join(x if x.isprintable() or x in "\n\t" else "?" for x in text)
+    return "".join("?" if unicodedata.category(x) == "Cc" and x not in "\n\t" else x for x in text)
 
 
 def run(main):

@@ -21,7 +21,7 @@ from symgraph.nn.arguments import whole
 from symgraph.nn.columns import as_names
 from symgraph.nn.context import RUNNING, Context
 from symgraph.nn.functions import ACTIVATIONS, fingerprint
-from symgraph.nn.initializers import draw
+from symgraph.nn.initializers import draw, is_random
 
 CLASSES: dict[str, type["Component"]] = {}  # all that a file may name
 FORCED_DTYPE: ContextVar[str | None] = ContextVar("dtype", default=None)  # for finite differences
@@ -154,7 +154,9 @@ class Component:
         if not name.isidentifier() or name in self._initializers:
             raise ValueError(f"{self.name} cannot call a variable {name!r}: that is taken, or no identifier")
         value = draw(init, np.random.default_rng(), shape, dtype)
-        self._initializers[name], self._unseeded[name] = init, zlib.crc32(value)
+        self._initializers[name] = init
+        if is_random(init):
+            self._unseeded[name] = zlib.crc32(value)
         table[name] = variable = sg.shared(value, f"{self.name}.{name}", shape=shape)
         return variable
 
@@ -250,9 +252,12 @@ class Component:
         rng = np.random.default_rng(seed)
         for layer in self._walk():
             for name, variable in (layer.weights | layer.state).items():
-                value = variable.get_value()
-                if layer._unseeded.pop(name, None) == zlib.crc32(value) or not only_untouched:
-                    variable.set_value(draw(layer._initializers[name], rng, value.shape, variable.dtype))
+                checksum = layer._unseeded.pop(name, None)
+                if not only_untouched or (
+                    checksum is not None and checksum == zlib.crc32(variable.get_value())
+                ):
+                    shape: Any = variable.type.shape
+                    variable.set_value(draw(layer._initializers[name], rng, shape, variable.dtype))
 
     def reset_state(self) -> None:
         """Make stateful layers forget the sequences so far. The next batch may have any size."""

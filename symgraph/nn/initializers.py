@@ -52,4 +52,11 @@ def draw(init: Any, rng: np.random.Generator, shape: Shape, dtype: str) -> Any:
     value = np.asarray(init(rng, shape) if callable(init) else init)
     if value.ndim and value.shape != shape:
         raise ValueError(f"the initial value has shape {value.shape}, and the weight {shape}")
+    if value.ndim == 0 and not value.tobytes().strip(b"\0"):  # zeros take no memory until they are written
+        return np.zeros(shape, dtype)
     return np.full(shape, value, dtype)
+
+
+def is_random(init: Any) -> bool:
+    """Whether its values may depend on the generator."""
+    return init not in ("zeros", "ones") if isinstance(init, str) else callable(init)

@@ -56,7 +56,9 @@ def test_each_model_gives_its_references_outputs(name, example, tmp_path):
     assert_allclose(nn.load(tmp_path / "net").predict(x, mask=mask), expected, rtol=1e-4, atol=1e-5)
 
 
-def test_generating_takes_the_likeliest_tokens_until_the_positions_end(run, example):
+@pytest.mark.parametrize("short", [0, 24], ids=["a whole prompt", "token by token"])
+def test_generating_takes_the_likeliest_tokens_until_the_positions_end(short, run, example, monkeypatch):
+    monkeypatch.setattr(example("generate"), "SHORT", short)
     tokens = [WORDS.index(word) for word in run("generate", "gpt2", "a e b", "--temperature", 0).split()]
     likeliest = example("gpt2").load(MODELS / "gpt2").predict([tokens[:-1]])[0].argmax(axis=1)
     assert len(tokens) == 9 and tokens == [1, 5, 2, *likeliest[2:]]
@@ -70,6 +72,10 @@ def test_searching_finds_a_line_by_itself(run, tmp_path):
     assert lines[:2] == ["f g", "   1.00  f g"] and len(lines) == 4
     with pytest.raises(SystemExit, match="does not hold a BERT model"):
         run("search", "gpt2", "f g")
+
+
+def test_only_control_characters_are_hidden(example):
+    assert example("hub").printable("a\xa0b\u200d\x1b[0m\x9b\n") == "a\xa0b\u200d?[0m?\n"
 
 
 def test_fine_tuning_learns_two_colours_and_resumes(run, example, tmp_path):
