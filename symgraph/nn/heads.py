@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from symgraph import Variable
 from symgraph.nn import losses
 from symgraph.nn.arguments import named, number
@@ -133,7 +135,7 @@ class HeadOptions:
         if self.has_default_metrics and is_cross_entropy:
             metrics = (ACCURACY,)
         ignored = for_output(self.ignore_label, key)
-        is_nan = isinstance(ignored, float) and math.isnan(ignored)
+        is_nan = ignored is not None and stands_for_missing(ignored)
         if loss is losses.mean_squared_error and not (is_alone or is_nan or key in self.ignore_label):
             ignored = None  # the classifiers' label, such as -1, is an ordinary number to a regression
         return Head(
@@ -150,6 +152,13 @@ class HeadOptions:
             bounds=range_of(output, mask),
             ends_in_sigmoid=kind_of(behind_selections(output)) == "Sigmoid",
         )
+
+
+def stands_for_missing(label: Any) -> bool:
+    """Whether it is None, NaN or pandas's NA."""
+    if isinstance(label, float | np.floating):
+        return math.isnan(label)
+    return label is None or type(label).__name__ == "NAType"
 
 
 def for_output(option: Mapping[Key, Any], key: Key, default: Any = None) -> Any:

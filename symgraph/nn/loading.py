@@ -130,7 +130,13 @@ def _pieces(
         raise ValueError(f"{name} has the shape {tensor.shape}, but for {needs} it must have {shape}")
     if tensor.dtype.kind != np.dtype(first.dtype).kind:  # quantised weights mean nothing without their scales
         raise ValueError(f"{name} is {tensor.dtype}, but {needs} is {first.dtype}")
-    tensor = tensor.astype(first.dtype, copy=False)
+    try:
+        with np.errstate(over="raise"):
+            tensor = tensor.astype(first.dtype, copy=False)
+    except FloatingPointError:
+        raise ValueError(f"{name} holds a number that is too large for {needs}, of {first.dtype}") from None
+    if np.isnan(tensor.min(initial=0)):
+        raise ValueError(f"{name} holds NaN: the file is damaged, or its training had diverged")
     parts = np.split(tensor, count) if count > 1 else [tensor]
     return [
         (x, part.T if slot.is_transposed else part) for x, part in zip(slot.variables, parts, strict=True)

@@ -234,7 +234,9 @@ class Loop:
         progress.start_epoch()
         progress.epoch += 1
         self.display.end_epoch(self._log(progress.epoch, figures))
-        if progress.monitored != monitor.name:  # a resumed run may watch another figure
+        # A resumed run may watch another figure, or want the best weights where none were kept.
+        has_lost_best = self.keep_best and not progress.best and progress.best_loss < math.inf
+        if progress.monitored != monitor.name or has_lost_best:
             progress.best_loss, progress.best_epoch = math.inf, progress.epoch - 1
         progress.monitored = monitor.name
         watched = monitor.sign * figures[monitor.name]

@@ -10,7 +10,7 @@ from symgraph.nn import losses
 from symgraph.nn.arguments import number
 from symgraph.nn.batches import as_array, as_numbers, as_weights
 from symgraph.nn.columns import Names, listed
-from symgraph.nn.heads import LOSSES, Head
+from symgraph.nn.heads import CROSS_ENTROPIES, LOSSES, Head, stands_for_missing
 from symgraph.nn.parts import assembled, named_part, parts_of, users_parts
 from symgraph.nn.tables import shape_text
 
@@ -76,8 +76,11 @@ def target_of(head: Head, given: Given) -> tuple[Target, Names | None]:
         if y.dtype.kind in "UO":
             classes = classes or _learnt_classes(head, y[present], given)
             y = _numbered(y, present, classes, given.name)
-        elif counted is not None and (head.loss in LOSSES.values() or head.ignore_label is not None):
-            y = np.where(present, y, 0)
+        else:
+            if classes and head.loss in CROSS_ENTROPIES and not _holds_distributions(head, y):
+                _refuse_numerals(classes, f"{given.name} holds numbers")
+            if counted is not None and (head.loss in LOSSES.values() or head.ignore_label is not None):
+                y = np.where(present, y, 0)
         values, items = _checked(head, y, given.name), _items_per_row(head, y)
     if given.mask is not None and counted.ndim > 1 and given.mask.ndim > 1:
         items = max(items, given.mask.shape[1]) if counted.shape[:2] == given.mask.shape else items
@@ -143,8 +146,11 @@ def _shaped(head: Head, y: Any, name: str) -> Any:
 def _is_ignored(head: Head, y: Any) -> Any:
     label = head.ignore_label
     y = y.argmax(head.class_axis) if _holds_distributions(head, y) else y
-    if isinstance(label, float) and math.isnan(label):
-        return y != y
+    is_missing = np.frompyfunc(stands_for_missing, 1, 1)(y).astype(bool) if y.dtype == object else y != y
+    if stands_for_missing(label):
+        return is_missing
+    if y.dtype == object:  # pandas's NA cannot be compared
+        y = np.where(is_missing, None, y)
     return y == (str(label) if y.dtype.kind == "U" else label)
 
 
@@ -196,6 +202,17 @@ def _numbered(y: Any, present: Any, classes: Names, name: str) -> Any:
     numbers[present] = [positions.get(label, -1) for label in y[present].tolist()]
     _refuse(y, numbers < 0, f"the net's classes are {listed(classes)}", name)
     return numbers
+
+
+def _refuse_numerals(classes: Names, what: str) -> None:
+    """Among the classes "1" and "2", the number 1 could mean either."""
+    if all(x.removeprefix("-").isdecimal() for x in classes) and classes != tuple(
+        map(str, range(len(classes)))
+    ):
+        raise ValueError(
+            f"{what}, which could be the names or the positions of the net's classes {listed(classes)}: "
+            "pass the names as strings"
+        )
 
 
 def _typed(head: Head, y: Any) -> Any:
@@ -267,6 +284,8 @@ def _class_weights(head: Head, y: Any, counted: Any, classes: Names | None, give
         raise TypeError(f'class_weight is a dict from labels to weights, or "balanced", not {given!r}')
     table = np.ones(count)
     for label, weight in given.items():
+        if classes and not isinstance(label, str):
+            _refuse_numerals(classes, "class_weight has numbers for labels")
         position = classes.index(label) if classes and label in classes else label
         if position not in range(count):
             known = listed(classes) if classes else f"0 to {count - 1}"

@@ -140,3 +140,13 @@ def test_a_part_of_our_own_file_keeps_the_columns_but_not_the_classes(tmp_path):
     assert net.load_weights(tmp_path / "net", rename={"layers.2": None}) == ([], [])
     assert net.classes is None
     assert_refused(net, "not in the layout", tmp_path / "net", layout="torch")
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"), [(np.nan, "holds NaN"), (1e300, "too large for W, of float32")]
+)
+def test_a_number_that_no_weight_can_hold_changes_nothing(value, problem):
+    net = nn.Dense(2, 1)
+    with pytest.raises(ValueError, match=problem):
+        net.load_weights({"bias": np.ones(1), "weight": np.array([[1, value]])}, layout="torch")
+    assert net.b.get_value() == 0

@@ -11,6 +11,7 @@ from scipy.special import log_expit, log_softmax
 
 import symgraph.tensor as T
 from symgraph import nn
+from symgraph.nn.run_folder import RunFolder
 from tests.nn import tagger
 
 RNG = np.random.default_rng(0)
@@ -266,3 +267,34 @@ def test_a_slip_is_named_and_changes_nothing(options, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         trainer.fit(**{"X": X, "y": Y} | arguments)
     assert trainer.step == 0 and trainer.net.classes is None
+
+
+@pytest.mark.parametrize("ignored", [np.nan, np.float32("nan"), pd.NA])
+@pytest.mark.parametrize("dtype", ["string", "category", object])
+def test_nan_ignores_a_missing_label_however_it_is_spelled(ignored, dtype):
+    labels = pd.Series([None, *NAMES[Y[1:]]], dtype=dtype)
+    found = trainer_of(ignore_label=ignored).fit(X, labels).loss
+    assert found == pytest.approx(trainer_of().fit(X[1:], Y[1:]).loss)
+    with pytest.raises(ValueError, match=r"classes are 'cat', 'dog', 'eel', but y\[0\] is"):
+        trainer_of(ignore_label="?").fit(X, labels)
+
+
+def test_numbers_are_refused_where_they_could_be_the_names_of_other_classes():
+    trainer, names = trainer_of(), (Y + 1).astype(str)
+    trainer.fit(X, names, class_weight={"1": 2})
+    with pytest.raises(ValueError, match="y holds numbers, which could be the names or the positions"):
+        trainer.evaluate(X[Y < 2], Y[Y < 2] + 1)
+    with pytest.raises(ValueError, match="class_weight has numbers for labels"):
+        trainer.fit(X, names, class_weight={1: 2})
+    trainer.net.classes = [0, 1, 2]
+    assert trainer.evaluate(X, Y) == trainer.evaluate(X, Y.astype(str))
+
+
+def test_a_run_that_asks_for_the_best_weights_on_resuming_ends_with_its_best_epochs(tmp_path, monkeypatch):
+    monkeypatch.setattr(RunFolder, "_draw", lambda *_: None)
+    opposite = X, (Y + 1) % 3  # so that every epoch is worse than the one before
+    trainer_of(run_dir=tmp_path).fit(X, Y, 2, validation=opposite, resume=True)
+    trainer = trainer_of(run_dir=tmp_path)
+    history = trainer.fit(X, Y, 5, validation=opposite, resume=True, keep_best=True)
+    assert history.best_epoch == 3
+    assert trainer.evaluate(*opposite).loss == pytest.approx(history.validation_loss[2])
