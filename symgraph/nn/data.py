@@ -10,7 +10,7 @@ import numpy as np
 from symgraph.distributed.ranks import Ranks
 from symgraph.nn.arguments import whole
 from symgraph.nn.batches import is_sparse
-from symgraph.nn.objective import Examples, Kind, Objective
+from symgraph.nn.objective import Examples, Kind, Objective, PerHead
 
 READ_ONCE = "A generator is read only once: pass a list, or a function from the epoch's number to a new one"
 _FORMS = "(x, y), (x, y, mask) or (x, y, mask, sample_weight)"
@@ -20,7 +20,7 @@ class Item(NamedTuple):
     shard: Examples  # this rank's rows of the batch
     first_row: int
     rows: int  # in the whole batch
-    counts: Sequence[float]  # of the items in the whole batch, for each head
+    counts: PerHead  # of the items in the whole batch
     position: int  # where the epoch stands after it
     is_last: bool | None  # of the epoch; None if that is not known
 

@@ -13,7 +13,7 @@ from symgraph import SharedVariable
 from symgraph.distributed.ranks import Ranks
 from symgraph.nn import checkpoints, steps
 from symgraph.nn.data import Item, Source
-from symgraph.nn.objective import Examples, Kind, Objective
+from symgraph.nn.objective import Examples, Kind, Objective, PerHead
 from symgraph.nn.optimizers import Optimizer
 from symgraph.nn.progress import Progress
 from symgraph.nn.tally import Tally
@@ -72,7 +72,7 @@ class Engine:
         """
         counts = items[0].counts
         if len(items) > 1:
-            counts = [sum(column) for column in zip(*(item.counts for item in items), strict=True)]
+            counts = tuple(map(sum, zip(*(item.counts for item in items), strict=True)))
         if not any(counts):
             for item in items if self._carried else ():  # the sequences go on
                 self._evaluate(item)
@@ -106,9 +106,11 @@ class Engine:
         progress.record_step(loss, rate)
         return vote or votes > 0
 
-    def _run(self, function: sg.Function, item: Item, counts: Sequence[float], vote: bool) -> Any:
-        arguments = item.shard.arguments(counts)
-        if self.ranks.comm is not None:
+    def _run(self, function: sg.Function, item: Item, counts: PerHead, vote: bool) -> Any:
+        if self.ranks.comm is None:
+            arguments = item.shard.arguments(item.counts, counts)
+        else:
+            arguments = item.shard.arguments(item.shard.counts(), counts)
             arguments += [np.array(item.first_row, "int64"), np.array(vote, "float64")]
         if self._carried:
             self._size_state(item.shard.rows)
@@ -160,7 +162,7 @@ class Engine:
         if kind not in self.evaluators:
             self.evaluators[kind] = steps.evaluator(self.objective, kind, self.mode)
         self._size_state(item.shard.rows)
-        return self.evaluators[kind](*item.shard.arguments(item.counts))
+        return self.evaluators[kind](*item.shard.arguments(item.shard.counts(), item.counts))
 
     def evaluate(
         self, data: Source, ranks: Ranks, is_cancelled: Callable[[], bool] = bool

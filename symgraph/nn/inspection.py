@@ -121,7 +121,7 @@ def inspect(
     wanted = [graph.loss, *outputs, *gradients.values()]
     function = sg.function(graph.inputs, wanted, mode, no_default_updates=True, on_unused_input="ignore")
     with net.fresh_state():
-        value = dict(zip(wanted, function(*batch.arguments(batch.counts())), strict=True))
+        value = dict(zip(wanted, function(*batch.arguments(batch.counts(), batch.counts())), strict=True))
     found = Inspection()
     found.loss = float(value[graph.loss])
     for name, layer in layers.items():

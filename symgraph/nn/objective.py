@@ -1,5 +1,6 @@
 """A net, its losses and its metrics as one graph, for each kind of batch."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,6 +20,16 @@ from symgraph.nn.measures import Losses, binary_losses, categorical_losses
 from symgraph.nn.metrics import Mean
 from symgraph.nn.parts import Key, assembled, described, named_part, parts_of, users_parts
 from symgraph.nn.targets import Given, Target, array_types, target_of
+
+PerHead = tuple[float, ...]
+
+
+class Places(NamedTuple):
+    """Where the arrays of a `Target` are among those of `Examples`."""
+
+    values: dict[Key, int]
+    counted: int | None
+    weights: int | None
 
 
 class Kind:
@@ -44,6 +55,13 @@ class Kind:
         self.reported = [n for n, head in enumerate(heads) if len(self.means[n]) < len(head.metrics)]
         self.has_weights = any(counted or weights for _, counted, weights in self.target_types)
         self.input_dtypes = list(enumerate(map(np.dtype, signature.dtypes)))
+        places = itertools.count(len(self.input_dtypes))
+        self.places = [
+            Places(
+                {key: next(places) for key, *_ in values}, counted and next(places), weights and next(places)
+            )
+            for values, counted, weights in self.target_types
+        ]
 
 
 class Examples(NamedTuple):
@@ -51,23 +69,13 @@ class Examples(NamedTuple):
 
     kind: Kind
     arrays: list[Any]  # those of the batch, and then those of each target
-    items_per_row: tuple[float, ...]  # for each head
+    items_per_row: PerHead
     rows: int
 
-    @property
-    def targets(self) -> list[Target]:
-        arrays = iter(self.arrays[len(self.kind.input_dtypes) :])
-        return [
-            Target(
-                assembled([x[0] for x in values], [next(arrays) for _ in values]),
-                counted and next(arrays),
-                weights and next(arrays),
-                items,
-            )
-            for (values, counted, weights), items in zip(
-                self.kind.target_types, self.items_per_row, strict=True
-            )
-        ]
+    def target(self, head: int) -> tuple[Any, Any]:
+        """That head's `Target.values` and `Target.counted`."""
+        (values, counted, _), arrays = self.kind.places[head], self.arrays
+        return assembled(values, (arrays[n] for n in values.values())), counted and arrays[counted]
 
     def take(self, rows: Any) -> "Examples":
         arrays = [rows_of(x, rows) for x in self.arrays]
@@ -78,49 +86,52 @@ class Examples(NamedTuple):
         count = len(self.kind.input_dtypes)
         return self._replace(arrays=[np.empty((self.rows, 0))] * count + self.arrays[count:])
 
-    def counts(self) -> Sequence[float]:
+    def counts(self) -> PerHead:
         """For each head, the number of items that count."""
-        if self.kind.has_weights:
-            return [target.totals(self.rows)[1] for target in self.targets]
-        return _all_items(self.rows, self.items_per_row)
+        counts = _all_items(self.rows, self.items_per_row)
+        if not self.kind.has_weights:
+            return counts
+        return tuple(
+            [self._total(x.counted, count) for x, count in zip(self.kind.places, counts, strict=True)]
+        )
 
-    def arguments(self, counts: Sequence[float]) -> list[Any]:
-        """The arguments of a `Graph`. `counts` are those of all the batches and shards of a step."""
+    def _total(self, place: int | None, items: float) -> float:
+        """The sum of the items' weights, which are in the array at `place`, or else are ones."""
+        if place is None or not items:
+            return items
+        weights = self.arrays[place]  # `mean` would take several times as long on a small batch
+        return items * (float(np.add.reduce(weights, None, np.float64)) / int(weights.size))
+
+    def arguments(self, counts: PerHead, step_counts: PerHead) -> list[Any]:
+        """The arguments of a `Graph`, given its own `counts`, and those of a step's batches and shards."""
         kind, arguments = self.kind, self.arrays.copy()
         for n, dtype in kind.input_dtypes:
             if arguments[n].dtype is not dtype:
                 arguments[n] = arguments[n].astype(dtype, copy=False)
+        weights = counts
         if kind.has_weights:
-            arguments.append(
-                _totals(kind.loss_weights, [target.totals(self.rows) for target in self.targets], counts)
+            pairs = zip(kind.places, counts, self.items_per_row, strict=True)
+            weights = tuple(
+                [self._total(x.weights, self.rows * n) if x.weights else count for x, count, n in pairs]
             )
-        else:
-            arguments.append(_unweighted_totals(kind.loss_weights, self.rows, self.items_per_row, *counts))
+        arguments.append(_totals(kind.loss_weights, weights, counts, step_counts))
         return arguments
 
 
-def _totals(factors: Sequence[float], own: Sequence[tuple[float, float]], counts: Sequence[float]) -> Any:
-    """For each head: the batch's sum of weights, its count of items, and its share of the step's loss."""
-    heads = zip(factors, own, counts, strict=True)
-    rows = [
-        (weight, count, factor * weight / whole if whole else 0) for factor, (weight, count), whole in heads
-    ]
-    return np.array(rows, "float64")
-
-
-# Without weights, most steps have the same figures as the one before.
+# Most steps have the same figures as the one before.
 
 
 @lru_cache(16)
-def _all_items(rows: int, items_per_row: tuple[float, ...]) -> tuple[float, ...]:
+def _all_items(rows: int, items_per_row: PerHead) -> PerHead:
     return tuple(rows * items for items in items_per_row)
 
 
 @lru_cache(16)
-def _unweighted_totals(
-    factors: tuple[float, ...], rows: int, items_per_row: tuple[float, ...], *counts: float
-) -> Any:
-    return _totals(factors, [(count, count) for count in _all_items(rows, items_per_row)], counts)
+def _totals(loss_weights: PerHead, weights: PerHead, counts: PerHead, step_counts: PerHead) -> Any:
+    """For each head: the batch's sum of weights, its count of items, and its share of the step's loss."""
+    heads = zip(loss_weights, weights, counts, step_counts, strict=True)
+    rows = [(weight, count, x * weight / whole if whole else 0) for x, weight, count, whole in heads]
+    return np.array(rows, "float64")
 
 
 class Graph(NamedTuple):

@@ -60,8 +60,8 @@ class Tally:
     def add_outputs(self, examples: Examples, outputs: Sequence[Any]) -> None:
         kind = examples.kind
         for n, output in zip(kind.reported, outputs, strict=True):
-            head, target, reading = kind.heads[n], examples.targets[n], kind.readings[n]
-            items = items_of(output, target.values, target.counted, reading)
+            head, reading = kind.heads[n], kind.readings[n]
+            items = items_of(output, *examples.target(n), reading)
             for metric in head.metrics:
                 if isinstance(metric, Counted):
                     self._add(head.prefix + metric.name, metric.function(items, reading))

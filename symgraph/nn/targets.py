@@ -27,20 +27,6 @@ class Target(NamedTuple):
     def arrays(self) -> list[Any]:
         return [*parts_of(self.values).values(), *(x for x in (self.counted, self.weights) if x is not None)]
 
-    def totals(self, rows: int) -> tuple[float, float]:
-        """The sums over the items of the weights and of `counted`."""
-        count = items = rows * self.items_per_row
-        if items and self.counted is not None:
-            count = items * _mean(self.counted)
-        if items and self.weights is not None:
-            return items * _mean(self.weights), count
-        return count, count
-
-
-def _mean(x: Any) -> float:
-    """NumPy's own takes several times as long on a small batch."""
-    return float(np.add.reduce(x, None, "float64")) / int(x.size)
-
 
 class Given(NamedTuple):
     """What the user gave for one head."""
