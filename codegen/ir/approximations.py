@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from symgraph_codegen.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
+from symgraph_codegen.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType
 from symgraph_codegen.ir.coefficients import COEFFICIENTS
 from symgraph_codegen.ir.expr import Expr, equal, fma, select
 
@@ -17,6 +17,7 @@ class _Format(NamedTuple):
     """The layout of an IEEE float, and ln 2 split into two floats of that type."""
 
     integer: DType  # of the same width
+    unsigned: DType
     mantissa: int  # in bits
     bias: int
     ln2_high: float  # short enough that its product with any exponent is exact
@@ -24,8 +25,8 @@ class _Format(NamedTuple):
 
 
 _FORMATS = {
-    FLOAT32: _Format(INT32, 23, 127, 0.693359375, -2.1219444005469057e-4),
-    FLOAT64: _Format(INT64, 52, 1023, 0.6931471803691238, 1.9082149292705877e-10),
+    FLOAT32: _Format(INT32, UINT32, 23, 127, 0.693359375, -2.1219444005469057e-4),
+    FLOAT64: _Format(INT64, UINT64, 52, 1023, 0.6931471803691238, 1.9082149292705877e-10),
 }
 LN2 = math.log(2)
 MAX_REDUCED_ANGLE = 1 << 20
@@ -39,6 +40,12 @@ def horner(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in coefficients[1:]:
         result = fma(result, x, coefficient)
     return result
+
+
+def _paired(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """As `horner`, but the odd and the even powers are two chains, which together take half the time."""
+    odd, even = (horner(x * x, coefficients[::-1][start::2][::-1]) for start in (1, 0))
+    return fma(odd, x, even)
 
 
 def fitted(name: str, x: Expr) -> Expr:
@@ -84,11 +91,12 @@ def _rounder(dtype: DType) -> float:
 def ldexp(x: Expr, n: Expr) -> Expr:
     """x * 2**n for an integral float n, in two steps so that overflow and underflow round once."""
     form = _FORMATS[x.dtype]
-    exponent = _bits(n + _rounder(x.dtype)) - _bits(x.like(_rounder(x.dtype)))
-    half = exponent >> 1
-    first, second = (
-        ((part + form.bias) << form.mantissa).bitcast(x.dtype) for part in (half, exponent - half)
+    # The low bits of these two hold half of n with one bias, and all of it with two.
+    half, whole = (
+        _bits(fma(n, 0.5, _rounder(x.dtype) + form.bias)),
+        _bits(n + (_rounder(x.dtype) + 2 * form.bias)),
     )
+    first, second = ((part << form.mantissa).bitcast(x.dtype) for part in (half, whole - half))
     return x * first * second
 
 
@@ -106,7 +114,8 @@ def _reduced(x: Expr) -> tuple[Expr, Expr]:
 
 
 def _exp_near_zero(r: Expr) -> Expr:
-    return horner(r, [*COEFFICIENTS["exp", r.dtype], 1, 1])
+    series = _paired if r.dtype == FLOAT64 else horner  # float32's is too short to gain
+    return fma(fma(series(r, COEFFICIENTS["exp", r.dtype]), r, 1), r, 1)
 
 
 def _expm1_near_zero(r: Expr) -> Expr:
@@ -155,27 +164,36 @@ def cosh(x: Expr) -> Expr:
     return _hyperbolic(x, 1)
 
 
-def _split(x: Expr) -> tuple[Expr, Expr]:
+def _split(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
     """n and f, where x = (1 + f) * 2**n and 1 + f is within a factor of sqrt(2) of 1."""
-    form = _FORMATS[x.dtype]
-    subnormal = x < 2.0 ** (1 - form.bias)
-    bits = _bits(select(subnormal, x * 2.0**form.mantissa, x))
-    exponent = (bits - _bits(x.like(math.sqrt(0.5)))) >> form.mantissa
-    n = exponent.cast(INT32).cast(x.dtype)
-    return select(subnormal, n - form.mantissa, n), (bits - (exponent << form.mantissa)).bitcast(x.dtype) - 1
+    form, unit = _FORMATS[x.dtype], 2.0 ** _FORMATS[x.dtype].mantissa
+    offset, lowest = x.like(unit + form.bias), _bits(x.like(math.sqrt(0.5)))
+    if may_be_subnormal:
+        is_subnormal = x < 2.0 ** (1 - form.bias)
+        x, offset = (
+            select(is_subnormal, x * unit, x),
+            select(is_subnormal, x.like(unit + form.bias + form.mantissa), offset),
+        )
+    # The exponent field of `bits` is n + bias. As the low bits of `unit`, it is a float with no conversion.
+    bits = _bits(x) + (_bits(x.like(1)) - lowest)
+    field = (bits.bitcast(form.unsigned) >> form.mantissa).bitcast(form.integer)
+    n = (field | _bits(x.like(unit))).bitcast(x.dtype) - offset
+    return n, ((bits & (1 << form.mantissa) - 1) + lowest).bitcast(x.dtype) - 1
 
 
-def _log_parts(x: Expr) -> tuple[Expr, Expr]:
+def _log_parts(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
     """n and log(1 + f), for the n and f of `_split`."""
-    n, f = _split(x)
-    coefficients = COEFFICIENTS["log", x.dtype]
-    if x.dtype == FLOAT32:
-        fraction = fma(f * f, horner(f, coefficients), f)
-    else:
-        # A division shortens the series: log(1 + f) = 2 atanh(s), with s = f / (2 + f).
-        s = f / (f + 2)
-        fraction = fma(-s, fma(-(s * s), horner(s * s, coefficients), f), f)
-    return n, fraction
+    n, f = _split(x, may_be_subnormal)
+    return n, _log1p_near_zero(f)
+
+
+def _log1p_near_zero(f: Expr) -> Expr:
+    coefficients = COEFFICIENTS["log", f.dtype]
+    if f.dtype == FLOAT32:
+        return fma(f * f, horner(f, coefficients), f)
+    # A division shortens the series: log(1 + f) = 2 atanh(s), with s = f / (2 + f).
+    s = f / (f + 2)
+    return fma(-s, fma(-(s * s), _paired(s * s, coefficients), f), f)
 
 
 def _precise_log(x: Expr) -> tuple[Expr, Expr]:
@@ -221,9 +239,16 @@ def log10(x: Expr) -> Expr:
 
 def log1p(x: Expr) -> Expr:
     u = x + 1
-    n, fraction = _log_parts(u)
+    n, fraction = _log_parts(u, may_be_subnormal=False)
     lost = (x - (u - 1)) / u  # the rounding error of 1 + x, relative to u
     return select(equal(u, 1), x, _with_log_edges(u, fma(n, LN2, fraction + lost)))
+
+
+def log1p_of_fraction(x: Expr) -> Expr:
+    """For 0 <= x <= 1, log(1 + x) needs no rounded 1 + x: a large one is ln 2 + log(1 + (x - 1) / 2)."""
+    is_large = x > math.sqrt(2) - 1
+    f = select(is_large, fma(x, 0.5, -0.5), x)
+    return select(is_large, x.like(LN2), 0) + _log1p_near_zero(f)
 
 
 _HUGE = 2.0**60  # from here on arcsinh(x) and arccosh(x) are log(2 x), and a square may overflow

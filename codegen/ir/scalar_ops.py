@@ -112,7 +112,7 @@ def _sigmoid(x: Expr) -> Expr:
 
 
 def _softplus(x: Expr) -> Expr:
-    return x.apply("maximum", 0) + (-abs(x)).apply("exp").apply("log1p")
+    return x.apply("maximum", 0) + approximations.log1p_of_fraction((-abs(x)).apply("exp"))
 
 
 def _log1mexp(x: Expr) -> Expr:
