@@ -167,7 +167,8 @@ class Heuristics:
     max_generated_eigh: int = 7
     max_generated_svd: int = 12
     max_generated_product: int = 16  # inside the matrix exponential
-    diagonal_block: int = 32  # a large substitution or Cholesky adjoint is GEMMs between blocks of this side
+    diagonal_block: int = 32  # a large substitution is GEMMs between blocks of this side
+    adjoint_block: int = 64  # the same for the adjoint of a Cholesky factorisation
     factor_panel: int = 8  # with no LAPACK, a large LU or Cholesky takes this many columns at a time
     min_lockstep_items: int = 4  # a stack this long is vectorised across its matrices...
     max_lockstep_side: int = 16  # ...unless they are larger than a square of this side

@@ -21,6 +21,7 @@ from symgraph_codegen.algorithms.matrices import (
     lapack,
     largest,
     limits,
+    may_call,
     norm,
     power_of_two_below,
     set_identity,
@@ -218,13 +219,16 @@ def _scale_vector(code: Code, x: Array, factor: Expr) -> None:
 class Eigh(Algorithm):
     """From a lower triangle: a status that is not 0 on failure, the rising values, and maybe the vectors."""
 
+    signs_of: str = ""  # the routine of LAPACK whose signs the vectors keep, and its triangle, as "syevr L"
+
     def work(self, *shapes: Shape) -> Size:
         n = shapes[0][0]
         return 30 * n * n * (n + 8)
 
     def write(self, code: Code, /, *arrays: Array) -> None:
         a, status, values, *wanted = arrays
-        n, dtype, limit = a.shape[0], a.dtype, code.heuristics.max_generated_eigh
+        n, dtype, limit = a.shape[0], a.dtype, 0 if self.signs_of else code.heuristics.max_generated_eigh
+        routine, triangle = (self.signs_of or "syevd L").split()
         matrix = code.array("matrix", dtype, n, n)
         vectors = [code.array("vectors", dtype, n, n) for _ in wanted]  # in rows
         for i in code.range(0, n):
@@ -233,10 +237,18 @@ class Eigh(Algorithm):
         scale = _normalize(code, matrix)
         for _ in if_lapack(code, n, limit):
             work = workspace(code, dtype, (2 * n * n if wanted else 0) + _BLOCK * (n + _BLOCK))
-            options, integers = ("V" if wanted else "N", "L"), workspace(code, INT32, 5 * n + 3)
-            status[()] = lapack(code, "syevd", dtype, *options, n, matrix, n, values, *work, *integers)
-            for table in vectors:
-                copy(code, table, matrix)
+            job, integers = "V" if wanted else "N", workspace(code, INT32, 10 * n + 3)
+            if routine == "syevr":  # it has arguments for finding only some of the values
+                ranges, found = (zero(dtype), zero(dtype), 0, 0, zero(dtype)), code.array("found", INT32)
+                results = found, values, vectors[0], n, code.array("supports", INT32, 2 * n)
+                arguments = job, "A", triangle, n, matrix, n, *ranges, *results, *work, *integers
+                status[()] = lapack(code, routine, dtype, *arguments)
+            else:
+                status[()] = lapack(
+                    code, routine, dtype, job, triangle, n, matrix, n, values, *work, *integers
+                )
+                for table in vectors:
+                    copy(code, table, matrix)
         for _ in if_generated(code, n, limit):
             status[()] = _diagonalize(code, matrix, vectors).cast(INT32)
             for i in code.range(0, n):
@@ -245,7 +257,7 @@ class Eigh(Algorithm):
         for i in code.each(0, n, values):
             values[i] = scale.or_nan(values[i] * scale.unit)
         for table, result in zip(vectors, wanted, strict=True):
-            for i in code.range(0, n):
+            for i in code.range(0, 0 if self.signs_of else n):
                 _scale_vector(code, table.row(i), _leading_sign(code, table.row(i)))
             _copy_out(code, result, table.T, scale)
 
@@ -274,6 +286,7 @@ class SVD(Algorithm):
     """From `a`: a status as in `Eigh`, the falling values, and maybe u and vt, which are `full` or not."""
 
     full: bool
+    has_lapacks_signs: bool = False
 
     def work(self, *shapes: Shape) -> Size:
         (m, n), (k,) = shapes[0], shapes[2]
@@ -282,6 +295,8 @@ class SVD(Algorithm):
     def write(self, code: Code, /, *arrays: Array) -> None:
         a, status, values, *vectors = arrays
         (m, n), (k,) = a.shape, values.shape
+        if self.has_lapacks_signs and may_call(code):
+            return self._as_lapack_gives_it(code, *arrays)
         for _ in [None] if k == n else [] if k == m else code.if_below(n, m + 1):
             self._tall(code, a, status, values, vectors)
         for _ in [] if k == n else [None] if k == m else code.if_below(m, n):
@@ -291,6 +306,25 @@ class SVD(Algorithm):
             sign = _leading_sign(code, vt.row(i))
             _scale_vector(code, vt.row(i), sign)
             _scale_vector(code, u.T.row(i), sign)
+
+    def _as_lapack_gives_it(self, code: Code, /, *arrays: Array) -> None:
+        a, status, values, u, vt = arrays
+        (m, n), (k,), dtype = a.shape, values.shape, a.dtype
+        columns, left, right = (code.array("columns", dtype, *x.T.shape) for x in (a, u, vt))
+        copy(code, columns, a.T)
+        scale, rest = measure(code, columns), workspace(code, dtype, 5 * k * k + _BLOCK * (m + n + _BLOCK))
+        for _ in code.if_below(0, k):
+            results, integers = (values, left, m, right, vt.shape[0]), code.array("integers", INT32, 8 * k)
+            job = "A" if self.full else "S"
+            status[()] = lapack(code, "gesdd", dtype, job, m, n, columns, m, *results, *rest, integers)
+        for _ in code.if_below(k, 1):
+            status[()] = 0
+            set_identity(code, left)
+            set_identity(code, right)
+        for i in code.each(0, k, values):
+            values[i] = scale.or_nan(values[i])
+        _copy_out(code, u, left.T, scale)
+        _copy_out(code, vt, right.T, scale)
 
     def _tall(self, code: Code, a: Array, status: Array, values: Array, vectors: list[Array]) -> None:
         m, (n,), dtype, limit = a.shape[0], values.shape, a.dtype, code.heuristics.max_generated_svd

@@ -21,15 +21,15 @@ _TILE_ROWS, _TILE_VECTORS = 4, 2  # a tile's sums and operands fit 16 registers
 
 def if_generated(code: Code, side: Size, limit: int) -> Iterable[object]:
     """A loop that runs once if the matrix is ours to compute. A symbolic side decides at run time."""
-    return code.if_below(side, limit + 1) if _may_call(code) else [None]
+    return code.if_below(side, limit + 1) if may_call(code) else [None]
 
 
 def if_lapack(code: Code, side: Size, limit: int) -> Iterable[object]:
     """The other branch of `if_generated`."""
-    return code.if_below(limit, side) if _may_call(code) else []
+    return code.if_below(limit, side) if may_call(code) else []
 
 
-def _may_call(code: Code) -> bool:
+def may_call(code: Code) -> bool:
     return code.machine.has_routines and not code.is_lockstep
 
 
@@ -92,18 +92,18 @@ def subtract_product(code: Code, result: Array, left: Array, right: Array) -> No
                     result[top + i, j] = total.value
 
 
-def blocks(code: Code, n: Size, limit: int, backwards: bool) -> Iterator[tuple[Size, Size]]:
+def blocks(code: Code, n: Size, limit: int, side: int, backwards: bool) -> Iterator[tuple[Size, Size]]:
     """The start and the length of each diagonal block. Above `limit`, the BLAS does the work between them."""
-    if not _may_call(code) or (isinstance(n, int) and n <= limit):
+    if not may_call(code) or (isinstance(n, int) and n <= limit):
         yield 0, n
     else:
-        yield from _split(code, n, limit, code.heuristics.diagonal_block, backwards)
+        yield from _split(code, n, limit, side, backwards)
 
 
 def panels(code: Code, n: Size, limit: int) -> Iterator[tuple[Size, Size]]:
     """The start and the width of each panel of a factorisation that is above `limit` and has no LAPACK."""
     has_vectors = code.machine.vector_bytes > 0 and not code.is_lockstep
-    if _may_call(code) or not has_vectors or (isinstance(n, int) and n <= limit):
+    if may_call(code) or not has_vectors or (isinstance(n, int) and n <= limit):
         yield 0, n
     else:
         yield from _split(code, n, limit, code.heuristics.factor_panel, backwards=False)

@@ -96,7 +96,8 @@ def _factor_panel(code: Code, lu: Array, pivots: Array, first: Size, end: Size) 
 def substitute(code: Code, t: Array, x: Array, lower: bool, unit: bool) -> None:
     """Overwrite `x` with `inv(t) @ x`, reading one triangle of `t`."""
     n, count = x.shape
-    for first, side in blocks(code, n, code.heuristics.max_generated_substitution, backwards=not lower):
+    limit, step = code.heuristics.max_generated_substitution, code.heuristics.diagonal_block
+    for first, side in blocks(code, n, limit, step, backwards=not lower):
         own, (start, solved) = (
             x.part((first, 0), (side, count)),
             (0, first) if lower else (first + side, n - first - side),
@@ -291,9 +292,10 @@ def _subtract_earlier_columns(code: Code, columns: Array, first: Size, width: Si
 
 @record
 class CholeskyAdjoint(Algorithm):
-    """From the factor and its cotangent, the matrix's: the factorisation's steps in reverse.
+    """From the factor L and its cotangent G, the cotangent X of the matrix's lower triangle.
 
-    That takes a sixth of the operations of the closed formula.
+    S = X + X.T is the symmetric matrix for which S @ L has the lower triangle of G. So each row of S follows
+    from the later ones by substitution. That takes a sixth of the operations of the closed formula.
     """
 
     def work(self, *shapes: Shape) -> Size:
@@ -304,50 +306,41 @@ class CholeskyAdjoint(Algorithm):
         return True
 
     def write(self, code: Code, /, *arrays: Array) -> None:
-        factor, given, x = arrays
-        n = factor.shape[0]
-        for i, j in elements(code, x):
-            x[i, j] = select(value_of(j) <= value_of(i), given[i, j], 0)
-        for first, side in blocks(code, n, code.heuristics.max_generated_cholesky, backwards=True):
+        factor, given, s = arrays
+        n, heuristics, one = factor.shape[0], code.heuristics, const(1, s.dtype)
+        for first, side in blocks(
+            code, n, heuristics.max_generated_cholesky, heuristics.adjoint_block, backwards=True
+        ):
             end = first + side
-            # The block, the rows to its left, the columns below it, and the rest below those rows.
-            (d, r, c, b), (dx, rx, cx, bx) = (
-                [
-                    y.part((first, first), (side, side)),
-                    y.part((first, 0), (side, first)),
-                    y.part((end, first), (n - end, side)),
-                    y.part((end, 0), (n - end, first)),
-                ]
-                for y in (factor, x)
+            own, beside = s.part((first, first), (side, side)), s.part((first, end), (side, n - end))
+            diagonal, below = (
+                factor.part((first, first), (side, side)),
+                factor.part((end, first), (n - end, side)),
             )
-            longest = n if first == 0 else minimum(n, code.heuristics.diagonal_block)
-            square = code.array("square", x.dtype, longest, longest).part((0, 0), (side, side))
+            for i in code.range(first, n):
+                for j in code.range(first, minimum(i + 1, end)):
+                    s[j, i] = given[i, j]
             for _ in code.if_below(end, n):
-                blas(code, "trsm", x.dtype, "L", "U", "N", "N", side, n - end, const(1, x.dtype), d, n, cx, n)
-                gemm(code, bx, cx, r, -1, 1)
-                gemm(code, square, cx.T, c, 1, 0)
-                for i, j in elements(code, dx):
-                    dx[i, j] = select(value_of(j) <= value_of(i), dx[i, j] - square[i, j], 0)
-                gemm(code, rx, cx.T, b, -1, 1)
-            _reverse_block(code, d, dx)
-            for _ in code.if_below(0, first):
-                for i in code.range(0, side):
-                    for j in code.range(0, side):
-                        square[i, j] = dx[i, j] + dx[j, i]
-                gemm(code, rx, square, r, -1, 1)
+                gemm(code, beside, below.T, s.part((end, end), (n - end, n - end)), -1, 1)
+                blas(code, "trsm", s.dtype, "R", "U", "T", "N", n - end, side, one, diagonal, n, beside, n)
+                copy(code, s.part((end, first), below.shape), beside.T)
+                gemm(code, own, below.T, beside.T, -1, 1)
+            _solve_symmetric(code, diagonal, own)
+        for i in code.range(0, n):
+            s[i, i] = s[i, i] * 0.5
+            for j in code.each(i + 1, n, s):
+                s[i, j] = 0
 
 
-def _reverse_block(code: Code, factor: Array, x: Array) -> None:
+def _solve_symmetric(code: Code, factor: Array, s: Array) -> None:
+    """Replace the upper triangle of `factor.T @ s`, which `s` holds, by the symmetric `s` itself."""
     n = factor.shape[0]
     for j in code.backwards(0, n):
-        inverse = code.let(1 / factor[j, j])
-        x[j, j] = (x[j, j] - dot(code, factor.T.row(j), x.T.row(j), j + 1, n) * inverse) * inverse
+        column, inverse = factor.T.row(j), code.let(1 / factor[j, j])
+        for i in code.each(j + 1, n, s, VECTORS):
+            s[j, i] = (s[j, i] - dot(code, column, s.T.row(i), j + 1, n)) * inverse
+        rest = code.variable(s[j, j])
         for i in code.range(j + 1, n):
-            x[i, j] = x[i, j] * inverse
-        for k in code.each(0, j, x, VECTORS):
-            own, total = code.let(factor[j, k]), code.variable(x[j, k])
-            for i in code.range(j + 1, n):
-                total.set(fma(-x[i, j], factor[i, k], total.value))
-                x[i, k] = fma(-x[i, j], own, x[i, k])
-            x[j, k] = fma(-x[j, j], own, total.value)
-        x[j, j] = x[j, j] * 0.5
+            s[i, j] = s[j, i]
+            rest.set(fma(-column[i], s[j, i], rest.value))
+        s[j, j] = rest.value * inverse

@@ -132,6 +132,7 @@ class Eigh(Decomposition):
     """The eigenvalues, rising, then the eigenvectors, from the lower triangle."""
 
     with_vectors: bool = True
+    signs_of: str = ""  # the routine of LAPACK whose signs the vectors keep, and its triangle, as "syevr L"
 
     def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
         n = side(sizes, shapes[0])
@@ -141,6 +142,11 @@ class Eigh(Decomposition):
         return super().each(np.tril(matrices[0]))
 
     def implementation(self, linalg: Any, a: Array) -> Sequence[Any]:
+        if self.signs_of:
+            routine, is_lower = self.signs_of.split()[0], self.signs_of.endswith("L")
+            return list(
+                linalg.eigh(a if is_lower else a.T, lower=is_lower, driver=routine.removeprefix("sy"))
+            )
         found = linalg.eigh(a, eigvals_only=not self.with_vectors, driver="evd", check_finite=False)
         return (found[0], found[1] * _leading_signs(found[1].T)) if self.with_vectors else [found]
 
@@ -166,6 +172,7 @@ class SVD(Decomposition):
 
     with_vectors: bool = True
     full: bool = False
+    signs_of: str = ""  # "gesdd" if the vectors keep the signs of that routine of LAPACK
 
     def cores(self, sizes: Sizes, *shapes: Dims) -> list[Dims]:
         ((m, n),) = shapes
@@ -176,7 +183,9 @@ class SVD(Decomposition):
     def implementation(self, linalg: Any, a: Array) -> Sequence[Any]:
         if not self.with_vectors:
             return [linalg.svdvals(a, check_finite=False)]
-        u, s, vt = linalg.svd(a, full_matrices=False, check_finite=False)
+        u, s, vt = linalg.svd(a, full_matrices=self.full and bool(self.signs_of), check_finite=False)
+        if self.signs_of:
+            return s, u, vt
         signs = _leading_signs(vt)
         u, v = (_completed(linalg, x * signs) if self.full else x * signs for x in (u, vt.T))
         return s, u, v.T

@@ -1,6 +1,7 @@
 """Rules for products and factorisations.
 
-As in PyTensor, a matrix that cannot be factorised or solved gives NaN, and raises nothing.
+As in PyTensor, a matrix that cannot be factorised or solved gives NaN, and raises nothing. Eigenvectors and
+singular vectors have PyTensor's signs, since a trace that depends on them may be read by another back end.
 """
 
 import math
@@ -15,7 +16,7 @@ from pytensor.tensor.signal import conv
 
 import symgraph.tensor as T
 from symgraph.graph.variable import COMPLEX, Constant, Variable
-from symgraph.ops import solvers
+from symgraph.ops import decompositions, solvers
 from symgraph.ops.base import convert
 from symgraph.ops.views import mT, sizes_of
 from symgraph.pymc.translation import RULES, Rule, translates
@@ -27,6 +28,8 @@ def _floats(node: Any, *values: Variable) -> list[Variable]:
 
 def _nan_if_singular(triangle: Variable) -> Variable:
     """The solvers raise at a pivot of 0, but pass NaN on."""
+    if isinstance(triangle.op, solvers.Cholesky):  # its pivots are positive, or NaN
+        return triangle
     is_singular = T.any(T.eq(T.diagonal(triangle), 0))
     return triangle + T.switch(is_singular, T.constant(math.nan, dtype=triangle.dtype), 0)
 
@@ -76,8 +79,11 @@ def _inverse(node: Any, a: Variable) -> Variable:
 def _eigh(node: Any, a: Variable, b: Variable | None = None) -> Any:
     if b is not None or a.dtype in COMPLEX:
         return None
-    function = T.linalg.eigh if isinstance(node.op, eigen.Eigh) else T.linalg.eigvalsh
-    return function(a, "L" if node.op.lower else "U")
+    if isinstance(node.op, eigen.Eigvalsh):
+        return T.linalg.eigvalsh(a, "L" if node.op.lower else "U")
+    (a,) = _floats(node, a)
+    op = decompositions.Eigh(signs_of=f"sy{node.op.driver} {'L' if node.op.lower else 'U'}")
+    return op.apply([a if node.op.lower else mT(a)]).outputs
 
 
 def _qr(node: Any, a: Variable) -> Any:
@@ -88,7 +94,13 @@ def _qr(node: Any, a: Variable) -> Any:
 
 
 def _svd(node: Any, a: Variable) -> Any:
-    return None if a.dtype in COMPLEX else T.linalg.svd(a, node.op.full_matrices, node.op.compute_uv)
+    if a.dtype in COMPLEX:
+        return None
+    if not node.op.compute_uv:
+        return T.linalg.svd(a, compute_uv=False)
+    op = decompositions.SVD(full=bool(node.op.full_matrices), signs_of="gesdd")
+    s, u, vt = op.apply(_floats(node, a)).outputs
+    return u, s, vt
 
 
 _RULES: dict[type | str, Rule] = {

@@ -17,7 +17,11 @@ from tests.loop_trees import find, loop_tree, parallel_kernels
 N = np.linalg
 KINDS = ["lu", "cholesky", "substitution", "qr", "eigh", "svd", "product"]
 # With these, a small matrix takes every path of a large one.
-AS_IF_LARGE = {f"max_generated_{kind}": 3 for kind in KINDS} | {"diagonal_block": 2, "panel_columns": 2}
+AS_IF_LARGE = {f"max_generated_{kind}": 3 for kind in KINDS} | {
+    "diagonal_block": 2,
+    "adjoint_block": 2,
+    "panel_columns": 2,
+}
 # The stack, the side, and whether the sizes are symbolic.
 FORMS = {
     "unrolled": ((), 3, False),

@@ -245,12 +245,21 @@ class _CholeskyAdjoint(_Solver):
 
 @lowers(decompositions.Eigh, decompositions.SVD)
 class _Iteration(MatrixRule):
+    @property
+    def signs_of(self) -> str:
+        assert isinstance(self.node.op, decompositions.Eigh | decompositions.SVD)
+        return self.node.op.signs_of
+
     def lockstep_side(self, heuristics: Heuristics) -> int:
-        return heuristics.max_lockstep_rotated
+        return 0 if self.signs_of else heuristics.max_lockstep_rotated
 
     def results(self, *inputs: Stage) -> Sequence[Stage]:
-        op = self.node.op
-        algorithm = algorithms.SVD(op.full) if isinstance(op, decompositions.SVD) else algorithms.Eigh()
+        op, signs_of = self.node.op, self.signs_of
+        algorithm = (
+            algorithms.SVD(op.full, bool(signs_of))
+            if isinstance(op, decompositions.SVD)
+            else algorithms.Eigh(signs_of)
+        )
         status, *results = self.run(algorithm, inputs, (INT32, ()), *((self.dtype, x) for x in self.cores))
         self.require(status, lambda _: "cannot decompose {0}: the iteration did not converge")
         return results
