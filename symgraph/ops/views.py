@@ -275,9 +275,8 @@ class Reshape(Op):
         if any(flag != 0 for flag in free):
             rest = math.prod(sizes.select(flag, 1, size) for flag, size in zip(free, target, strict=True))
             sizes.require_at_most(sum(free), rest, problem)
-            target = [
-                sizes.select(flag, total // rest, size) for flag, size in zip(free, target, strict=True)
-            ]
+            missing = 0 if rest == 0 else total // rest
+            target = [sizes.select(flag, missing, size) for flag, size in zip(free, target, strict=True)]
         sizes.require_equal(math.prod(target), total, problem)
         return tuple(target)
 

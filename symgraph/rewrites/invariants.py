@@ -12,11 +12,13 @@ from symgraph.graph.variable import Array, Constant, Op, Variable
 from symgraph.ops.bodies import dependents
 from symgraph.ops.indexing import Gather, InBounds, Scatter, Slice, is_range
 from symgraph.ops.inference import infer, size_nodes
+from symgraph.ops.reductions import Dot
 from symgraph.ops.scalar import Add, Digamma, Gammaln, Sub
 from symgraph.ops.views import Broadcast, DimShuffle, Identity, Iota, Reshape, Shape, Vector, sizes_of
 
 _FREE = Broadcast | DimShuffle | Identity | Iota | Reshape | Shape | Slice | Vector  # storing saves no work
 _REPEATS = 4  # of the average value, from which a lookup is cheaper than a special function
+_FEW_COLUMNS, _TALL = 64, 8  # with longer rows, or fewer rows for each column, a matrix stays as it is
 
 
 class Distinct(Op):
@@ -36,6 +38,16 @@ class Distinct(Op):
 
     def compute(self, *values: Array) -> Sequence[Any]:
         return np.unique(values[0], return_inverse=True)
+
+
+class Columns(Op):
+    """A transposed copy of a matrix. It is only ever evaluated."""
+
+    def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
+        return inputs[0].shape[::-1]
+
+    def evaluate(self, *values: Array) -> Any:
+        return values[0].T
 
 
 def _eager(outputs: Sequence[Variable]) -> list[Variable]:
@@ -100,6 +112,31 @@ def with_early_bounds_checks(outputs: Sequence[Variable], data: Mapping[Variable
         return new.with_inputs([*new.inputs[:first], inside])
 
     return rebuild(outputs, checked)
+
+
+def with_tall_data_transposed(outputs: Sequence[Variable], data: Mapping[Variable, Array]) -> list[Variable]:
+    """A tall matrix of data that multiplies a vector is kept by columns. Apply this before `grad`.
+
+    The product and its gradient then both load vectors along the columns, from one copy.
+    """
+    order = toposort(outputs)
+    changing, eager = _changing(order, data), set(_eager(outputs))
+
+    def transposed(old: Variable, new: Variable) -> Variable:
+        if not isinstance(old.op, Dot) or old not in eager:
+            return new
+        (matrix, vector), is_data = new.inputs, old.inputs[0] not in changing and old in changing
+        if not is_data or matrix.ndim != 2 or vector.type.shape[1:] not in ((), (1,)):
+            return new
+        (values,) = values_of([matrix], data)
+        if values.shape[1] > min(_FEW_COLUMNS, len(values) / _TALL):
+            return new
+        # The gradient of a swapped product masks the rows that were left out, which only NaN and inf need.
+        is_finite = isinstance(matrix, Constant) and bool(np.isfinite(values).all())
+        product = Dot(is_swapped=not is_finite)(vector.ravel(), Columns()(matrix))
+        return product if old.ndim == 1 else product[:, None]
+
+    return rebuild(outputs, transposed)
 
 
 def with_lookup_tables(outputs: Sequence[Variable], data: Mapping[Variable, Array]) -> list[Variable]:

@@ -11,11 +11,11 @@ from symgraph.graph.variable import COMPLEX, INTEGERS, Variable
 from symgraph.ops import scalar as ops
 from symgraph.ops.base import Cast
 from symgraph.ops.norms import Norm
-from symgraph.ops.reductions import Sum
+from symgraph.ops.reductions import Max, Sum
 from symgraph.ops.softmax import LogSoftmax, LogSumExp, Softmax
 from symgraph.ops.solvers import Determinant
 from symgraph.ops.special import ERFC_TAIL, LogNdtr, Ndtr, erfc_remainder
-from symgraph.ops.views import Shape, broadcast_like
+from symgraph.ops.views import DimShuffle, Shape, broadcast_like
 from symgraph.rewrites.commuting import through_copies
 from symgraph.rewrites.engine import Phase, rewrite
 from symgraph.rewrites.patterns import negated, number, other_than, simplest, uniform
@@ -72,7 +72,7 @@ def _log_of_positive(p: Variable, factors: int = _MAX_FACTORS) -> Variable | Non
             return LogSoftmax(axes)(x)
         case Variable(op=Sum(axes=axes), inputs=[terms]):
             logs = _exponent(terms)
-            return logs and LogSumExp(axes)(logs)
+            return None if logs is None or _is_shifted(logs, axes) else LogSumExp(axes)(logs)
         case Variable(op=op, inputs=[x]) if op is Ndtr:
             return LogNdtr(x)
         case Variable(op=ops.Erfc, inputs=[x]):
@@ -82,6 +82,21 @@ def _log_of_positive(p: Variable, factors: int = _MAX_FACTORS) -> Variable | Non
             return _log_of_product(p, factors // 2)
     term = past_one(p)
     return term and through_copies(term, _log_of_one_plus_bounded)
+
+
+def _is_shifted(x: Variable, axes: Sequence[int]) -> bool:
+    """Whether `x` is y - max(y) along these axes, so that the sum of its exponentials is at least 1."""
+    if x.op is not ops.Sub:
+        return False
+    y, peak = x.inputs
+    if isinstance(peak.op, DimShuffle):
+        kept = iter(range(y.ndim))
+        if peak.op.order != tuple("x" if axis in axes else next(kept) for axis in range(y.ndim)):
+            return False
+        (peak,) = peak.inputs
+    elif peak.ndim:
+        return False
+    return isinstance(peak.op, Max) and peak.op.axes == tuple(axes) and peak.inputs[0] is y
 
 
 def _log_of_one_plus_bounded(t: Variable) -> Variable | None:

@@ -3,12 +3,15 @@
 from dataclasses import replace
 
 from symgraph.graph.variable import Variable, constant
+from symgraph.ops.base import added
 from symgraph.ops.gradients import DisconnectedGrad, GradClip, GradScale, ZeroGrad
 from symgraph.ops.indexing import Subtensor
 from symgraph.ops.reductions import Max, Min, Reduction, Sum
 from symgraph.ops.softmax import LogSumExp
-from symgraph.ops.views import DimShuffle, Reshape, Shape, shuffle
+from symgraph.ops.views import Concatenate, DimShuffle, Reshape, Shape, shuffle
 from symgraph.rewrites.engine import Phase, rewrite
+
+_FEW_PIECES = 4
 
 
 @rewrite(Subtensor, ZeroGrad, DisconnectedGrad, GradClip, GradScale)
@@ -32,6 +35,17 @@ def shuffle_of_shuffle(out: Variable) -> Variable | None:
         case Variable(op=DimShuffle(order=outer), inputs=[Variable(op=DimShuffle(order=inner), inputs=[x])]):
             return shuffle(x, [inner[axis] if isinstance(axis, int) else axis for axis in outer])
     return None
+
+
+@rewrite(Sum)
+def total_of_joined_vectors(out: Variable) -> Variable | None:
+    """sum(concatenate([x, y])) = sum(x) + sum(y), so no element is tested for the piece that it lies in."""
+    (x,) = out.inputs
+    is_joined = (
+        isinstance(x.op, Concatenate) and len(x.inputs) <= _FEW_PIECES and (x.ndim, out.ndim) == (1, 0)
+    )
+    # A narrower sum has a wide accumulator, and is rounded only once.
+    return added([out.with_inputs([y]) for y in x.inputs]) if is_joined and x.dtype == "float64" else None
 
 
 @rewrite(Reshape, phase=Phase.DROP_SHAPES)

@@ -42,6 +42,19 @@ def test_terms_of_the_data_leave_the_function_and_follow_new_data(rng):
         call(point, [0, 4])
 
 
+def test_tall_data_are_read_from_one_transposed_copy(rng):
+    rows, kept = rng.normal(size=(40, 4)), np.arange(40) > 0
+    for first, copies in [(1.0, 1), (np.nan, 2)]:  # a row of NaN that is left out must be masked
+        rows[0] = first
+        (cost,) = invariants.with_tall_data_transposed([T.switch(kept, T.sin(T.dot(rows, x)), 0).sum()], {})
+        f = sg.function([x], invariants.with_constants_folded([cost, T.grad(cost, x)]))
+        scores = rows[1:].sum(1)
+        np.testing.assert_allclose(
+            np.append(*f(np.ones(4))), [np.sin(scores).sum(), *np.cos(scores) @ rows[1:]]
+        )
+        assert [y.type.shape for y in toposort(f.rewritten) if y.ndim == 2] == [(4, 40)] * copies
+
+
 def test_a_special_function_is_computed_once_for_each_distinct_count():
     counts = np.arange(60.0).reshape(20, 3) % 5
     (y,) = invariants.with_constants_folded(invariants.with_lookup_tables([T.digamma(counts + x[0])], {}))

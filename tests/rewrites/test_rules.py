@@ -28,6 +28,7 @@ def ops_after_rewriting(build):
         (lambda x: x**0.5, ["Sqrt"]),
         (lambda x: x[:, None].T.T, ["DimShuffle"]),
         (lambda x: x.reshape((1, -1)).sum(), ["Sum"]),
+        (lambda x: T.concatenate([x, x]).sum(), ["Sum", "Mul"]),
         (lambda x: x * 0.0 + x * -0.0, ["Mul", "Mul", "Add"]),
     ],
 )
@@ -76,6 +77,13 @@ def test_the_gradient_of_a_log_of_a_quotient():
 def test_logsumexp_at_the_infinities():
     rows = np.array([[-np.inf, -np.inf], [np.inf, 0], [np.nan, 0]])
     assert_allclose(run(lambda x: T.logsumexp(x, 1), rows), [-np.inf, np.inf, np.nan])
+
+
+def test_a_logsumexp_that_is_already_shifted_is_not_shifted_again():
+    x = T.dmatrix()
+    for axis in (0, 1, None):
+        (once,) = sg.function([x], T.logsumexp(x, axis)).rewritten
+        assert op_names(sg.function([x], once)).count("Max") == 1
 
 
 def test_a_rewritten_node_keeps_the_users_line():
