@@ -24,12 +24,14 @@ SYSTEMS, SMALL = ("symgraph", "numba", "jax"), ("schools", "groups")
 
 
 def density(system, model, point):
-    """The log density and its gradient as a function of the flat vector, without PyTensor's own wrapper."""
+    """The log density and its gradient as a sampler calls them: on the flat vector, with no wrapper."""
     if system == "symgraph":
         import symgraph.pymc
 
         symgraph.config.num_threads = 1  # as in a chain
-        return symgraph.pymc.compile(model).logp_and_grad
+        compiled = symgraph.pymc.compile(model)
+        native, data = compiled.function, compiled.arguments
+        return lambda x: native(x, *data)
     logp = rewrite_pregrad(model.logp())
     gradient = pt.concatenate([x.ravel() for x in pt.grad(logp, model.value_vars)])
     outputs, flat = join_nonshared_inputs(point, [logp, gradient], model.value_vars)
@@ -56,9 +58,6 @@ def gradient_figures(system, model):
 def run_figures(system, model):
     options = {"draws": 1000, "tune": 1000, "chains": 4, "random_seed": 0, "quiet": True, "model": model}
     start = time.perf_counter()
-    import nutpie  # noqa: F401  (it imports ArviZ, which takes seconds on every back end)
-
-    imports = time.perf_counter() - start
     if system == "symgraph":
         import symgraph.pymc
 
@@ -70,7 +69,6 @@ def run_figures(system, model):
     means, errors = summary["mean"].tolist(), summary["mcse_mean"].tolist()
     return {
         "time": seconds,
-        "imports": imports,
         "effective": float(summary["ess_bulk"].min()),
         "means": means,
         "errors": errors,
@@ -134,7 +132,6 @@ def compare_runs(names):
         "4 chains of 1,000 + 1,000",
         *SYSTEMS,
         "sooner (target 5x)",
-        "with ArviZ imported",
         *(f"{x}: ESS/s" for x in SYSTEMS),
     )
     for name in names:
@@ -145,13 +142,11 @@ def compare_runs(names):
             ).any():
                 sys.exit(f"{name}: the posterior means differ by more than five standard errors")
         ratio = min(x["time"] for x in peers) / ours["time"]
-        own, *others = (x["time"] - x["imports"] for x in runs)
         rates = (f"{x['effective'] / x['time']:.0f}" for x in runs)
         row(
             name,
             *(duration(x["time"]) for x in runs),
             f"**{ratio:.1f}x**",
-            f"{min(others) / own:.1f}x",
             *rates,
         )
 

@@ -1,11 +1,14 @@
 """Compiled functions as the C function pointers that samplers call from their own threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
 from symgraph.compile.function import Function
 from symgraph.graph.variable import Array
 from symgraph_codegen.backends.llvm.backend import LlvmExecutable
+from symgraph_codegen.runtime.lock import collector_paused
+
+__all__ = ["Callback", "callback", "collector_paused"]
 
 
 class Callback(Protocol):
@@ -13,6 +16,9 @@ class Callback(Protocol):
 
     address: int
     data: int
+
+    def fall_back_on(self, fallback: Callable[[Array], Array]) -> None:
+        """Wherever a transform fails, its result is `fallback(x)`."""
 
 
 def callback(f: Function, kind: Literal["density", "transform"], arguments: Sequence[Array]) -> Callback:

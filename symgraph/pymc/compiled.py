@@ -11,7 +11,7 @@ import pymc as pm
 from pymc.initial_point import make_initial_point_fn
 
 import symgraph as sg
-from symgraph.compile.callbacks import callback
+from symgraph.compile.callbacks import Callback, callback, collector_paused
 from symgraph.graph.variable import Array
 from symgraph.pymc.density import (
     Data,
@@ -25,6 +25,7 @@ from symgraph.pymc.density import (
     unconstrained,
 )
 from symgraph.pymc.fallback import warn_of
+from symgraph.pymc.traces import coords_of, extension
 from symgraph.pymc.translation import is_generator
 
 Point = dict[str, Array]
@@ -61,8 +62,18 @@ def _functions_of(model: Any) -> _Functions:
     return _compiled[model]
 
 
+def _watch(cell: list[Any]) -> tuple[list[Any], Any, memoryview, bytearray]:
+    """A shared variable's cell, and the array that is in it now, with its memory and a copy of that.
+
+    `set_value` puts another array in the cell, but whoever has borrowed this one can also write into it.
+    """
+    array = np.asarray(cell[0])
+    memory = (array.T if array.flags.f_contiguous else array).data
+    return cell, cell[0], memory, bytearray(memory.tobytes())
+
+
 class CompiledModel:
-    """A model that `nutpie.sample` takes. It follows `pm.set_data`, and variables that the model gains."""
+    """A model that `nutpie.sample` takes. It follows changes to the model and to its data."""
 
     def __init__(
         self, model: Any, initvals: Mapping[Any, Any] | None, var_names: Sequence[str] | None
@@ -77,6 +88,10 @@ class CompiledModel:
         self._read_data()
 
     def _read_data(self) -> None:
+        with collector_paused():
+            self._compile_for_data()
+
+    def _compile_for_data(self) -> None:
         model = self.model
         if discrete := [x.name for x in model.discrete_value_vars]:
             raise NotForNutsError(f"{', '.join(discrete)} cannot be differentiated; use symgraph.pymc.sample")
@@ -91,16 +106,16 @@ class CompiledModel:
             functions.densities[shapes] = FunctionOfData(translated, density_and_gradient(translated))
         self._shapes, self._density = shapes, functions.densities[shapes]
         self._arguments = self._density.arguments()
-        # `set_value` puts another array in a shared variable's cell.
         cells = [x.container.storage for x in shared | self._density.data if not is_generator(x)]
-        self._watched = [(cell, cell[0]) for cell in cells]
-        self._variable_count = len(model.named_vars)
+        self._watched = [_watch(cell) for cell in cells]
+        self._named, self._count, self._checks = model.named_vars, len(model.named_vars), model.check_bounds
+        self._call = self._density.function.__call__  # a bound method is quicker to call than its object
 
     def _follow_data(self) -> None:
-        if len(self.model.named_vars) != self._variable_count:
+        if len(self._named) != self._count or self.model.check_bounds is not self._checks:
             return self._read_data()
-        for cell, array in self._watched:
-            if cell[0] is not array:
+        for cell, array, memory, snapshot in self._watched:
+            if cell[0] is not array or snapshot != memory:
                 return self._read_data()
 
     def _initial_point(self, seed: int) -> list[Array]:
@@ -119,20 +134,22 @@ class CompiledModel:
         self._follow_data()
         return np.concatenate([x.ravel() for x in self._initial_point(seed)], dtype="float64")
 
-    @property
-    def logp_and_grad(self) -> Callable[[Any], Any]:
-        """A function from the flat vector of `model.value_vars` to the log density and its gradient."""
+    def logp_and_grad(self, x: Any) -> Any:
+        """The log density and its gradient at the flat vector of `model.value_vars`."""
         self._follow_data()
-        return self._logp_and_grad if self._watched else self._density.function
-
-    def _logp_and_grad(self, x: Any) -> Any:
-        self._follow_data()
-        return self._density.function(x, *self._arguments)
+        return self._call(x, *self._arguments) if self._arguments else self._call(x)
 
     @property
     def function(self) -> sg.Function:
-        """The compiled density, for its `stats` and `explain`."""
+        """The compiled density as the sampler calls it: `function(x, *arguments)`."""
+        self._follow_data()
         return self._density.function
+
+    @property
+    def arguments(self) -> list[Array]:
+        """The data as they are now, and the terms that depend on them alone."""
+        self._follow_data()
+        return self._arguments
 
     @property
     def n_dim(self) -> int:
@@ -140,7 +157,7 @@ class CompiledModel:
         self._follow_data()
         return sum(map(math.prod, self._shapes))
 
-    def _record(self, start: Array) -> tuple[list[str], Shapes, FunctionOfData]:
+    def _record(self, start: Array) -> tuple[list[str], Shapes, Callback]:
         """The names in a trace, their shapes, and a function that gives all their values as one vector."""
         model, wanted, records = self.model, self._var_names, self._functions.records
         free = [x.name for x in model.value_vars]
@@ -153,21 +170,25 @@ class CompiledModel:
             expressions = model.replace_rvs_by_values([model[name] for name in others])
             records[key] = Record(self._functions.translated(model, expressions, self._shapes))
         shapes, function = records[key].at(start)
-        return free + others, self._shapes + shapes, function
+        expand = callback(function.function, "transform", [start, *function.arguments()])
+        expand.fall_back_on(records[key].fallback(others, shapes))
+        return free + others, self._shapes + shapes, expand
 
-    def _make_sampler(self, settings: Any, init_mean: Array, cores: int, *progress_and_store: Any) -> Any:
+    def _make_sampler(self, settings: Any, init_mean: Any, cores: int, *progress_and_store: Any) -> Any:
         """nutpie calls this, and later reads the `coords` and `reparameterized_names` that it sets."""
-        from nutpie import _lib
-        from nutpie.compile_pymc import _prepare_dims_and_coords
-
         self._read_data()
-        model, start, n_dim = self.model, self.initial_point(), self.n_dim
-        names, shapes, record = self._record(start)
-        transformed = [model.rvs_to_values[x].name for x in model.free_RVs if model.rvs_to_transforms.get(x)]
-        dims, self.coords = _prepare_dims_and_coords(model, (names, names, shapes), transformed)
-        self.reparameterized_names = transformed
-        density = callback(self._density.function, "density", [start, *self._arguments])
-        expand = callback(record.function, "transform", [start, *record.arguments()])
+        with collector_paused():
+            _lib, model, start, n_dim = extension(), self.model, self.initial_point(), self.n_dim
+            names, shapes, expand = self._record(start)
+            density = callback(self._density.function, "density", [start, *self._arguments])
+        transformed = {
+            model.rvs_to_values[x].name: x.name for x in model.free_RVs if model.rvs_to_transforms.get(x)
+        }
+        self.coords, self.reparameterized_names = coords_of(model, self._shapes), list(transformed)
+        dims, shape_of = dict(model.named_vars_to_dims), dict(zip(names, shapes, strict=True))
+        for value, name in transformed.items():  # a transform that keeps the shape keeps the dimensions
+            if name in dims and shape_of.get(name) == shape_of[value]:
+                dims[value] = dims[name]
         lengths = {name: len(labels) for name, labels in self.coords.items()}
         variables = _lib.PyVariable.new_variables(names, ["float64"] * len(names), shapes, lengths, dims)
         functions = (

@@ -6,17 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.compile.builders import OpFromGraph
 from pytensor.conditional.op import IfElse, LazyIfElse
+from pytensor.graph.traversal import toposort
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scan.op import Scan
 from pytensor.tensor.blockwise import Blockwise
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph.graph.evaluation import evaluate
 from symgraph.graph.sizes import RuleError, verbatim
-from symgraph.graph.variable import Constant, Variable
+from symgraph.graph.variable import Array, Constant, Variable
+from symgraph.ops.custom import array_op
 from symgraph.ops.host import Assert
 from symgraph.ops.views import sizes_of
 from symgraph.pymc.elementwise import with_equal_lengths
@@ -24,6 +28,7 @@ from symgraph.pymc.fallback import on_placeholders, pullback
 from symgraph.pymc.translation import (
     Checks,
     current_context,
+    rule_for,
     translate_body,
     translate_node,
     translates,
@@ -148,8 +153,39 @@ def _scan(node: Any, *inputs: Any) -> list[Variable]:
     results = [final_value(x) for x in _take(found, len(tables))]
     for buffer, depth in zip(buffers, depths, strict=True):
         results.append(_stored(T.concatenate([buffer[:depth], next(found)]), sizes_of(buffer)[0], info))
-    results += [_stored(next(found), length, info) for length in op.outer_nitsot(inputs)]
+    for position, length in enumerate(op.outer_nitsot(inputs), info.n_mit_mot_outs + len(buffers)):
+        history = next(found)
+        if history.ndim > 1 and _has_open_shape(op, position):
+            history = _with_items_shaped(history, position, op, inputs)
+        results.append(_stored(history, length, info))
     return results + [final_value(x) for x in found]
+
+
+def _has_open_shape(op: Any, position: int) -> bool:
+    """Whether the shape of this result of the step may be known only once a Python op has run."""
+    nodes = toposort([op.fgraph.outputs[position]])
+    return any(rule_for(node.op) is None and not hasattr(node.op, "infer_shape") for node in nodes)
+
+
+def _with_items_shaped(history: Variable, position: int, op: Any, inputs: Sequence[Any]) -> Variable:
+    """With no steps, the items have the shape that a step would give on zeros, unless that step fails."""
+    stacks = [*op.outer_seqs(inputs)]
+    buffers = [*op.outer_mitmot(inputs), *op.outer_mitsot(inputs), *op.outer_sitsot(inputs)]
+    stacks += [x for x, taps in zip(buffers, op.info.tap_array, strict=True) for _ in taps]
+    given = [T.zeros(sizes_of(x)[1:], x.dtype) for x in stacks]
+    given += [*op.outer_untraced_sit_sot(inputs), *op.outer_non_seqs(inputs)]
+    leaves = {x: x.type() for x in given if isinstance(x, Variable)}
+    item = translate_body(op.fgraph, [leaves[x] if isinstance(x, Variable) else x for x in given])[position]
+
+    def item_shape(*values: Array) -> Array:
+        try:
+            return np.array(evaluate([item], dict(zip(leaves.values(), values, strict=True)))[0].shape)
+        except Exception:
+            return np.zeros(item.ndim, "int64")
+
+    count, *seen = sizes_of(history)
+    probed = array_op(item_shape, shape=(item.ndim,), dtype="int64")(*leaves)
+    return T.reshape(history, [count, *sg.ifelse(T.eq(count, 0), probed, T.stack(seen))])
 
 
 def _stored(values: Variable, room: Variable, info: Any) -> Variable:

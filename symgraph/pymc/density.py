@@ -1,8 +1,10 @@
 """A model's log density, and the values that a trace records, as functions of one flat vector."""
 
 import functools
+import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -17,12 +19,11 @@ import symgraph.tensor as T
 from symgraph.graph.evaluation import evaluate
 from symgraph.graph.sizes import PLAIN, Operand
 from symgraph.graph.traversal import substitute, toposort
-from symgraph.graph.variable import FLOATS, Array, TensorType, Variable
-from symgraph.ops import scalar
-from symgraph.ops.base import Cast
-from symgraph.ops.inference import infer
-from symgraph.ops.reductions import Sum
-from symgraph.ops.views import Broadcast, Concatenate, DimShuffle, Shape, SpecifyShape, Vector, broadcast_like
+from symgraph.graph.variable import Array, Constant, TensorType, Variable
+from symgraph.ops.bodies import dependents
+from symgraph.ops.inference import infer, size_nodes
+from symgraph.ops.views import Shape
+from symgraph.pymc.simplifying import with_exponentials_merged, without_supports
 from symgraph.pymc.translation import Checks, is_generator, translate, translating, type_of
 from symgraph.rewrites import optimize
 from symgraph.rewrites.invariants import (
@@ -31,8 +32,8 @@ from symgraph.rewrites.invariants import (
     with_constants_folded,
     with_early_bounds_checks,
     with_lookup_tables,
+    with_tall_data_transposed,
 )
-from symgraph.rewrites.patterns import uniform
 
 # A chain has one core, so only the cache can gain from dividing a loop. An undivided one fuses with more.
 _WORK_WORTH_BLOCKS = 1 << 22
@@ -63,9 +64,14 @@ def _values(data: Data) -> dict[Variable, Array]:
 
 
 def shapes_of(variables: Sequence[Variable], data: Data) -> Shapes | None:
-    """For the data as they are now. None if a shape is known only once some value has been computed."""
-    leaves = {x: Operand.of(value) for x, value in _values(data).items()}
-    found = infer(toposort(variables), leaves, PLAIN)
+    """For the data as they are now. None if a shape is known only from a draw."""
+    order, values = toposort(variables), _values(data)
+    fixed = {x for shared, x in data.items() if not is_generator(shared)}
+    varying = dependents(order, [x for x in order if not (x.op or x in fixed or isinstance(x, Constant))])
+    sizes = [x for x in size_nodes(order) if x not in varying]
+    with suppress(Exception):  # a size may fail in a branch that is not taken
+        values |= zip(sizes, evaluate(sizes, values), strict=True)
+    found = infer(order, {x: Operand.of(value) for x, value in values.items()}, PLAIN)
     shapes = tuple(found[x].shape for x in variables)
     return shapes if all(isinstance(size, int) for shape in shapes for size in shape) else None
 
@@ -146,6 +152,27 @@ class Record:
         pairs = zip(results, shapes, strict=True)
         return shapes, self._function_of([T.specify_shape(x, shape).reshape(shape) for x, shape in pairs])
 
+    def fallback(self, names: Sequence[str], shapes: Shapes) -> Callable[[Array], Array]:
+        """For a draw at which the function fails. A result that raises or changes its shape is NaN there."""
+        translated, data, reported = self.translated, _values(self.translated.data), set()
+
+        def value(name: str, result: Variable, shape: tuple[int, ...], point: Array) -> Array:
+            try:
+                (found,) = evaluate([result], data | {translated.flat: point})
+                if found.shape != shape:
+                    raise ValueError(f"its shape changed from {shape} to {found.shape}")
+            except Exception as error:  # a user's op may raise anything
+                if name not in reported:
+                    reported.add(name)
+                    logging.getLogger("pymc").warning(
+                        f"{name} is NaN in the draws at which it fails: {error}"
+                    )
+                return np.full(shape, np.nan)
+            return found
+
+        results = list(zip(names, translated.results, shapes, strict=True))
+        return lambda point: np.concatenate([point, *(value(*x, point).ravel() for x in results)])
+
     def _function_of(self, results: Sequence[Variable]) -> FunctionOfData:
         return FunctionOfData(self.translated, [flat_vector([self.translated.flat, *results])])
 
@@ -157,7 +184,8 @@ def _open_axes(term: Variable, array: Array, widths: set[int]) -> Mapping[int, i
 
 def density_and_gradient(translated: Translated) -> list[Variable]:
     """Outside the support, the density is -inf and the gradient is 0."""
-    total, conditions = _without_supports(*translated.results)
+    (density,) = with_tall_data_transposed(translated.results, _values(translated.data))
+    total, conditions = without_supports(with_exponentials_merged(density))
     try:
         slopes = T.grad(total, translated.parts, disconnected_inputs="ignore")
     except NotImplementedError as error:
@@ -171,36 +199,3 @@ def density_and_gradient(translated: Translated) -> list[Variable]:
 
 def flat_vector(values: Sequence[Variable]) -> Variable:
     return T.concatenate([T.cast(x, "float64").ravel() for x in values])
-
-
-def _without_supports(density: Variable) -> tuple[Variable, list[Variable]]:
-    """The density without each `switch(condition, term, -inf)` among its terms, and those conditions.
-
-    One false condition makes the whole sum -inf, so the gradient need not mask each term's elements.
-    """
-    order, copies, conditions = toposort([density], inputs_of=_terms), dict[Variable, Variable](), []
-    for x in order:
-        terms = _terms(x)
-        if x.op is scalar.Switch and terms:
-            condition, (term,) = x.inputs[0], terms
-            conditions.append(condition if term is x.inputs[1] else ~condition)
-            has_its_shape = condition.ndim == 0 and term.ndim == x.ndim
-            has_its_shape |= term.type.shape == x.type.shape and None not in x.type.shape
-            copies[x] = copies[term] if has_its_shape else broadcast_like(copies[term], x)
-        else:
-            copies[x] = x.with_inputs([copies[y] if y in terms else y for y in x.inputs])
-    return copies[density], conditions
-
-
-def _terms(x: Variable) -> Sequence[Variable]:
-    """The inputs of `x` whose every element is a term of it."""
-    if x.dtype not in FLOATS:
-        return ()
-    if x.op is scalar.Add or isinstance(x.op, Vector | Concatenate):
-        return x.inputs
-    if x.op is scalar.Sub or isinstance(x.op, Sum | DimShuffle | Broadcast | SpecifyShape | Cast):
-        return x.inputs[:1] if x.inputs[0] not in x.inputs[1:] else ()
-    if x.op is scalar.Switch:
-        _, first, second = x.inputs
-        return [first] if uniform(second) == -math.inf else [second] if uniform(first) == -math.inf else ()
-    return ()

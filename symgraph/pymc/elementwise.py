@@ -152,14 +152,16 @@ def _without_padding(x: Variable) -> Variable:
     return x
 
 
-class NoBroadcast(SpecifyShape):
-    """In PyTensor, an axis broadcasts only if its type says so. Its gradients would be wrong otherwise."""
+class RequireLengths(SpecifyShape):
+    """It words its error as PyTensor does."""
+
+    # There an axis broadcasts only if its type says so. Its gradients would be wrong otherwise.
+    problem: str = "Runtime broadcasting not allowed: an axis of {0} has the wrong length"
 
     def shape(self, sizes: Sizes, *inputs: Operand) -> Dims:
         shape = list(inputs[0].shape)
         for axis, size in zip(self.axes, inputs[1:], strict=True):
-            problem = f"Runtime broadcasting not allowed: axis {axis} of {{0}} has the wrong length"
-            shape[axis] = sizes.same(shape[axis], size.value, problem)
+            shape[axis] = sizes.same(shape[axis], size.value, self.problem)
         return tuple(shape)
 
 
@@ -172,7 +174,7 @@ def with_equal_lengths(node: Any, inputs: Sequence[Variable], rank: int) -> list
         for k in long[1:]:
             first, length = inputs[long[0]], inputs[k].type.shape[axis]
             if inputs[k] is not first and (length is None or length != first.type.shape[axis]):
-                checked[k] = NoBroadcast((axis,))(checked[k], sizes_of(first)[axis])
+                checked[k] = RequireLengths((axis,))(checked[k], sizes_of(first)[axis])
     return checked
 
 

@@ -122,9 +122,14 @@ def _shapes(node: Any, inputs: Sequence[Any]) -> list[list[Any]]:
     known, given = dict(zip(node.inputs, inputs, strict=True)), []
     for x, value in zip(node.inputs, inputs, strict=True):
         is_tensor = isinstance(value, Variable) and not is_generator(x)
-        lengths = tuple(pytensor.tensor.lscalar() for _ in range(value.ndim)) if is_tensor else None
-        known.update(zip(lengths or (), sizes_of(value) if is_tensor else (), strict=True))
-        given.append(lengths)
+        # PyTensor broadcasts only an axis whose length is the constant 1.
+        static = getattr(x.type, "shape", ()) if is_tensor else ()
+        lengths = tuple(
+            pytensor.tensor.constant(1, dtype="int64") if n == 1 else pytensor.tensor.lscalar()
+            for n in static
+        )
+        known.update(zip(lengths, sizes_of(value) if is_tensor else (), strict=True))
+        given.append(lengths if is_tensor else None)
     try:
         inferred = node.op.infer_shape(node, given)
     except (NotImplementedError, ShapeError, TypeError):

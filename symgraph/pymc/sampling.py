@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 from symgraph.pymc.compiled import CompiledModel, compile
 from symgraph.pymc.density import NotForNutsError
 from symgraph.pymc.linker import MODE
+from symgraph.pymc.traces import PLAIN_SETTINGS, sample_directly
 from symgraph.pymc.translation import UnsupportedTypeError
 
 _log = logging.getLogger("pymc")
@@ -98,16 +99,11 @@ def _nuts_settings(*given: Mapping[str, Any] | None) -> dict[str, Any]:
 
 @contextmanager
 def _explaining_failures(compiled: CompiledModel) -> Iterator[None]:
-    """nutpie knows only an error code, and panics if a draw cannot be recorded."""
+    """nutpie knows only an error code."""
     try:
         yield
     except BaseException as error:  # a Rust panic is no Exception
-        text = f"{error} {error.__context__}"
-        if "Error during point expansion" in text:
-            raise SamplingError(
-                "a Deterministic failed a check or changed its shape at a draw; leave it out of var_names"
-            ) from None
-        if "All initialization points failed" in text:
+        if "All initialization points failed" in f"{error} {error.__context__}":
             names = [x.name for x in compiled.model.value_vars]
             start = dict(zip(names, compiled._initial_point(0), strict=True))
             try:
@@ -136,8 +132,6 @@ def _sample_by_nutpie(
     blas_cores: int | str | None = "auto",
     **unknown: Any,
 ) -> Any:
-    import nutpie
-
     if unknown:
         raise TypeError(f"sample() has no option {', '.join(unknown)}; those of NUTS go in nuts={{...}}")
     model, extras = compiled.model, dict(idata_kwargs or {})
@@ -158,26 +152,28 @@ def _sample_by_nutpie(
         progressbar=False if quiet else progressbar,
         progressbar_theme=progressbar_theme,
     )
-    started = time.time()
+    options = {
+        "draws": draws,
+        "tune": 1 if tune == 0 else tune,  # nutpie needs one step
+        "chains": chains,
+        "cores": min(cores, chains),
+        "seed": int(get_random_generator(random_seed).spawn(1)[0].integers(2**30)),
+        "save_warmup": not discard_tuned_samples,
+        "progress_callback": progress.update,
+    }
     with (
         _explaining_failures(compiled),
         progress,
         threadpool_limits(1 if blas_cores == "auto" else blas_cores, "blas"),
     ):
-        trace = nutpie.sample(
-            compiled,
-            draws=draws,
-            tune=1 if tune == 0 else tune,  # nutpie needs one step
-            chains=chains,
-            cores=min(cores, chains),
-            seed=int(get_random_generator(random_seed).spawn(1)[0].integers(2**30)),
-            save_warmup=not discard_tuned_samples,
-            store_unconstrained=keeps_transformed,
-            progress_bar=False,
-            progress_callback=progress.update,
-            **settings,
-        )
-    patch_nutpie_idata(trace, model, sampling_time=time.time() - started)
+        if settings.keys() <= PLAIN_SETTINGS and not keeps_transformed:
+            trace = sample_directly(compiled, **options, **settings)
+        else:
+            import nutpie
+
+            started, own = time.time(), {"store_unconstrained": keeps_transformed, "progress_bar": False}
+            trace = nutpie.sample(compiled, **options, **own, **settings)
+            patch_nutpie_idata(trace, model, sampling_time=time.time() - started)
     if likelihoods:
         names = None if likelihoods is True else likelihoods
         pm.compute_log_likelihood(

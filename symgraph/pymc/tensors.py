@@ -19,7 +19,7 @@ from symgraph.graph.variable import Constant, Variable, constant
 from symgraph.ops import gradients, views
 from symgraph.ops.base import as_size, convert
 from symgraph.ops.views import Vector, shuffle, sizes_of
-from symgraph.pymc.elementwise import NoBroadcast
+from symgraph.pymc.elementwise import RequireLengths
 from symgraph.pymc.translation import RULES, Rule, translates
 from symgraph.tensor.shaping import as_sizes, scalar_items
 
@@ -62,7 +62,6 @@ _ONE_LINERS: dict[type | str, Rule] = {
     basic.AllocEmpty: lambda node, *sizes: T.zeros(sizes, _dtype(node)),
     basic.ARange: lambda node, *bounds: T.arange(*bounds, dtype=_dtype(node)),  # type: ignore[misc]
     basic.Eye: lambda node, n, m, k: T.eye(n, m, k, _dtype(node)),
-    basic.Split: lambda node, x, sizes: T.split(x, sizes, node.op.len_splits, node.op.axis),
     basic.ExtractDiag: lambda node, x: T.diagonal(x, node.op.offset, node.op.axis1, node.op.axis2),
     basic.Nonzero: lambda node, x: T.nonzero(x),
     basic.Choose: lambda node, x, choices: T.choose(x, choices, mode=node.op.mode),
@@ -88,7 +87,7 @@ RULES.update(_ONE_LINERS)
 def _never_broadcast(x: Any, value: Variable, sizes: Sequence[Variable]) -> Variable:
     """`value`, which must have the last of these sizes wherever the type of `x` has no 1."""
     axes = [axis for axis, n in enumerate(x.type.shape) if n is None and value.ndim - axis <= len(sizes)]
-    return NoBroadcast(tuple(axes))(value, *(sizes[axis - value.ndim] for axis in axes)) if axes else value
+    return RequireLengths(tuple(axes))(value, *(sizes[axis - value.ndim] for axis in axes)) if axes else value
 
 
 @translates(basic.Alloc)
@@ -124,6 +123,24 @@ def _join(node: Any, *parts: Variable) -> Variable:
     if _dtype(node) == "int64" and all(each is not None for each in items):  # these may be shapes
         return vector_of([item for each in items for item in each or ()])
     return T.concatenate([convert(x, _dtype(node)) for x in parts], node.op.axis)
+
+
+@translates(basic.Split)
+def _split(node: Any, x: Variable, sizes: Variable) -> Sequence[Variable] | None:
+    axis, count = node.op.axis, node.op.len_splits
+    known = sizes.data.tolist() if isinstance(sizes, Constant) else None
+    if sizes.type.shape[0] not in (None, count) or any(length < 0 for length in known or ()):
+        return None  # its `perform` raises if a call reaches it
+    is_joined = isinstance(x.op, views.Concatenate) and x.op.axis == axis
+    if is_joined and [piece.type.shape[axis] for piece in x.inputs] == known:
+        return x.inputs  # as in the density of a random walk
+    if sizes.type.shape[0] is None:
+        sizes = RequireLengths((0,), problem="Length of splits is not equal to n_splits")(
+            sizes, constant(count)
+        )
+    lengths, problem = as_sizes(sizes, count), "Split sizes do not sum up to input length along axis"
+    whole = RequireLengths((axis,), problem=problem)(x, sum(lengths, constant(0)))
+    return T.split(whole, lengths, count, axis)
 
 
 @translates(extra_ops.CumOp)

@@ -251,6 +251,17 @@ def _derived(*functions):
 
 # Each is checked at random points of its unconstrained space, near the origin and far from it.
 MODELS = {
+    "volatility as a scale": lambda: pm.StudentT(
+        "y", pm.HalfNormal("nu"), sigma=pt.exp(pm.Normal("logs", shape=3)), observed=REAL
+    ),
+    "volatility as a precision": lambda: pm.StudentT(
+        "y", 4, lam=pt.exp(-2 * pm.Normal("logs", shape=3)), observed=REAL
+    ),
+    "regression on many rows": lambda: pm.Bernoulli(
+        "y",
+        logit_p=pm.Data("rows", np.cos(np.arange(60.0)).reshape(30, 2)) @ pm.Normal("weights", shape=2),
+        observed=np.arange(30) % 2,
+    ),
     "LKJCholeskyCov CholeskyCovPacked": lambda: pm.MvNormal(
         "y",
         np.zeros(3),

@@ -118,8 +118,6 @@ GRAPHS = {
     ],
     "decompositions": lambda: [
         pt.linalg.eigvalsh(A),
-        abs(pt.linalg.eigh(A)[1]),
-        *map(abs, pt.linalg.svd(A[:2], full_matrices=False)),
         *pt.linalg.qr(A[:, :2]),
         pt.linalg.pinv(A[:2]),
         pt.linalg.expm(A),
@@ -163,6 +161,35 @@ def test_a_graph_has_pytensors_values(name):
         np.testing.assert_allclose(found, expected, 1e-9, 1e-12, err_msg=f"output {position}", strict=True)
 
 
+@pytest.mark.parametrize("mode", ["llvm", "numpy"])
+def test_eigenvectors_and_singular_vectors_have_pytensors_signs(mode, rng):
+    outputs = [*pt.linalg.eigh(A), *pt.linalg.eigh(A, lower=False, driver="evd"), *pt.linalg.svd(A[:, :3])]
+    outputs += [*pt.linalg.svd(A[:2], full_matrices=False), *pt.linalg.svd(pt.stack([A, -A, A.T, A + 1]))]
+    with sg.config.change_flags(mode=mode):
+        ours, theirs = (pytensor.function([A], outputs, each) for each in (AS_WRITTEN, Mode("vm", None)))
+    for a in rng.normal(size=(10, 5, 5)):
+        for found, expected in zip(ours(a), theirs(a), strict=True):
+            np.testing.assert_allclose(found, expected, 1e-9, 1e-12, strict=True)
+
+
+def test_a_bad_split_says_what_is_wrong():
+    lengths = pt.lvector()
+    f = pytensor.function([V, lengths], pt.split(V, lengths, n_splits=2), AS_WRITTEN)
+    assert [part.tolist() for part in f([1, 2, 3], [1, 2])] == [[1], [2, 3]]
+    for given, problem in [([1, 1, 1], "n_splits"), ([1, 1], "do not sum"), ([4, -1], "negative|length")]:
+        with pytest.raises(ValueError, match=problem):
+            f([1, 2, 3], given)
+
+
+def test_a_loop_of_no_steps_over_a_python_op_keeps_the_shape_of_its_items():
+    doubled = pytensor.wrap_py([pt.dvector], [pt.dvector])(lambda row: np.tile(row, 2))
+    inverse = pytensor.wrap_py([pt.dvector], [pt.dmatrix])(lambda row: np.linalg.inv(np.diag(row)))
+    with pytest.warns(symgraph.pymc.FallbackWarning):
+        f = pytensor.function([A], scan(lambda row: [doubled(row), inverse(row)], [A]), AS_WRITTEN)
+    assert [y.shape for y in f(np.zeros((0, 3)))] == [(0, 6), (0, 0, 0)]  # the inverse fails on zeros
+    assert [y.tolist() for y in f([[2.0]])] == [[[2, 2]], [[[0.5]]]]
+
+
 def test_shared_variables_updates_and_pickling():
     total = pytensor.shared(np.zeros(3))
     f = pytensor.function([V], total.sum(), updates={total: total + V}, mode="SYMGRAPH")
@@ -187,6 +214,12 @@ def test_a_subclass_that_computes_something_else_is_not_taken_for_its_base():
 
     with pytest.warns(symgraph.pymc.FallbackWarning, match="Backwards"):
         assert Backwards(0)(V).eval({V: [1, 2]}, mode="SYMGRAPH").tolist() == [2, 3]
+
+
+def test_a_python_op_broadcasts_its_operands():
+    with pytest.warns(symgraph.pymc.FallbackWarning, match="BetaIncInv"):
+        found = pt.betaincinv(2.0, 3.0, V).eval({V: [0.2, 0.7]}, mode="SYMGRAPH")
+    np.testing.assert_allclose(found, stats.beta.ppf([0.2, 0.7], 2, 3))
 
 
 def test_a_sparse_input_runs_the_function_in_python():

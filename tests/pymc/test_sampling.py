@@ -2,6 +2,8 @@
 
 import _thread
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -10,7 +12,9 @@ import nutpie
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
+import xarray
 from pytensor.graph import Apply, Op
+from pytensor.raise_op import Assert
 
 import symgraph.pymc
 from symgraph.graph.traversal import toposort
@@ -243,10 +247,69 @@ def test_an_impossible_start_names_the_variable():
         symgraph.pymc.sample(10, **QUICK)
 
 
-def test_a_deterministic_that_changes_its_shape_is_an_error():
+def test_a_deterministic_is_nan_in_the_draws_at_which_it_fails(caplog):
     with pm.Model():
-        x = pm.Normal("x", shape=20)
+        x = pm.Normal("x", shape=2, initval=[2, 2])
         pm.Deterministic("positive", x[x > 0])
-        with pytest.raises(pm.exceptions.SamplingError, match="var_names"):
-            symgraph.pymc.sample(10, **QUICK)
-        assert symgraph.pymc.sample(10, var_names=["x"], **QUICK).posterior.x.shape == (2, 10, 20)
+        pm.Deterministic("checked", Assert("too low")(x[0], x[0] > -1))
+        pm.Deterministic("twice", 2 * x)
+        posterior = symgraph.pymc.sample(50, **QUICK).posterior
+    x = posterior.x.values
+    assert x.shape == (2, 50, 2) and (x[..., 0] < -1).any()
+    np.testing.assert_array_equal(posterior.twice, 2 * x)
+    np.testing.assert_array_equal(posterior.positive, np.where((x > 0).all(-1, keepdims=True), x, np.nan))
+    np.testing.assert_array_equal(posterior.checked, np.where(x[..., 0] > -1, x[..., 0], np.nan))
+    assert sorted(x.message.split()[0] for x in caplog.records if x.levelname == "WARNING") == [
+        "checked",
+        "positive",
+    ]
+
+
+def test_a_saved_density_follows_the_model_and_data_that_are_written_in_place():
+    with pm.Model() as model:
+        x = pm.Normal("x")
+        f = symgraph.pymc.compile().logp_and_grad
+        assert f([0.0])[1] == 0
+        pulls = pm.Data("pulls", np.ones((3, 2)))
+        pm.Potential("pull", x * pt.sqrt(pulls).sum())
+    assert f([0.0])[1] == 6
+    for array in (np.ones((3, 2)), np.ones((2, 3)).T, np.ones((3, 4))[:, ::2]):
+        model["pulls"].set_value(array, borrow=True)
+        assert f([0.0])[1] == 6
+        array[2, 0] = 9
+        assert f([0.0])[1] == 8
+
+
+def test_a_trace_is_the_one_that_nutpie_and_pymc_would_make():
+    with pm.Model(coords={"side": ["left", "right"]}) as model:
+        model.add_coord("row", length=3)
+        scale = pm.HalfNormal("scale", dims="side")
+        x = pm.Normal("x", 0, scale, shape=(3, 2), dims=("row", "side"))
+        pm.Deterministic("bare", x.T * pm.Data("factor", 2.0))
+        pm.Deterministic("none", x[:0])
+        pm.Normal("y", x + pm.Data("shift", np.ones((3, 2))), observed=np.eye(3, 2), dims=("row", "side"))
+        ours, theirs = (  # nutpie's own Python runs for an unusual setting, though this is the default
+            symgraph.pymc.sample(200, **QUICK, discard_tuned_samples=False, target_accept=0.5, nuts=nuts)
+            for nuts in ({}, {"adaptation": "diag"})
+        )
+    assert ours.sample_stats.diverging.any()
+    assert list(ours.children) == list(theirs.children)
+    for name, group in theirs.children.items():
+        xarray.testing.assert_equal(ours[name].dataset, group.dataset)
+        assert ours[name].dataset.dtypes == group.dataset.dtypes
+        assert ours[name].attrs.keys() == group.attrs.keys()
+        same = [key for key in group.attrs if not key.startswith(("creat", "sampling_time"))]
+        assert [ours[name].attrs[key] for key in same] == [group.attrs[key] for key in same]
+
+
+def test_sampling_imports_no_arviz_and_nutpie_still_works_afterwards():
+    script = """
+import sys, pymc as pm, symgraph.pymc
+with pm.Model():
+    pm.Normal("x")
+    symgraph.pymc.sample(10, tune=10, quiet=True)
+    assert not {"arviz_base", "matplotlib", "numba"} & sys.modules.keys()
+    import nutpie
+    nutpie.sample(symgraph.pymc.compile(), draws=10, tune=10, progress_bar=False).posterior.x
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,7 +5,7 @@
 
 `x` is the program's first argument, and `data` describes the program and its other arrays. Each call runs
 on the calling thread alone, and enters Python only for a host call. It claims a *seat*, which keeps a
-workspace from one call to the next.
+workspace from one call to the next. If a transform's program fails, a Python function may stand in for it.
 """
 
 import ctypes
@@ -48,8 +48,8 @@ class Code(IntEnum):
 class _Data(IntEnum):
     """The words of `data`."""
 
-    PROGRAM, SIZES, ARGUMENTS, STATE, SEATS, HOST_CALL = range(6)  # addresses
-    ARGUMENT_COUNT, REPORT_COUNT, WORKSPACE_BYTES, SEAT_WORDS, BLOCK_COUNT = range(6, 11)
+    PROGRAM, SIZES, ARGUMENTS, STATE, SEATS, HOST_CALL, FALLBACK = range(7)  # addresses
+    ARGUMENT_COUNT, REPORT_COUNT, WORKSPACE_BYTES, SEAT_WORDS, BLOCK_COUNT = range(7, 12)
 
 
 class _Block(IntEnum):
@@ -180,8 +180,11 @@ def _define_transform(module: Module) -> None:
     b = module.function(
         "callback.transform", INT32, n=INT64, m=INT64, x=POINTER, result=POINTER, data=POINTER
     )
-    _, _, x, result, data = b.parameters
-    b.ret(_run(b, data, x, result))
+    n, m, x, result, data = b.parameters
+    code, fallback = _run(b, data, x, result), b.pointer_at(data, _Data.FALLBACK)
+    b.return_if(b.compare(code, "ne", Code.FAILED), code)
+    b.return_if(b.compare(fallback, "eq", NULL), code)
+    b.ret(b.call(fallback, INT32, n, m, x, result))
 
 
 class Callback:
@@ -216,17 +219,35 @@ class Callback:
             _Data.STATE: pointers.ctypes.data + 8 * len(arguments),
             _Data.SEATS: seats.ctypes.data,
             _Data.HOST_CALL: ctypes.cast(host_call, ctypes.c_void_p).value,
+            _Data.FALLBACK: 0,
             _Data.ARGUMENT_COUNT: len(arguments),
             _Data.REPORT_COUNT: 1 + len(linked.bound),
             _Data.WORKSPACE_BYTES: sizes[-1],
             _Data.SEAT_WORDS: seats.shape[1],
             _Data.BLOCK_COUNT: blocks,
         }
-        data = np.array([words[word] for word in _Data], np.int64)
+        self._words = data = np.array([words[word] for word in _Data], np.int64)
         self.address, self.data = routine(name), int(data.ctypes.data)
         self._kept = wrapper, arrays, sizes, pointers, host_call
         release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(routine("callback.release"))
         weakref.finalize(self, lambda data, seats: release(data.ctypes.data), data, seats).atexit = False
+
+    def fall_back_on(self, fallback: Callable[[Any], Any]) -> None:
+        """Wherever a transform's program fails, its result is `fallback(x)`."""
+        self._fallback = _fallback_hook(fallback)
+        self._words[_Data.FALLBACK] = ctypes.cast(self._fallback, ctypes.c_void_p).value or 0
+
+
+def _fallback_hook(fallback: Callable[[Any], Any]) -> Any:
+    def hook(n: int, m: int, x: Any, result: Any) -> int:
+        try:
+            np.ctypeslib.as_array(result, [m])[:] = fallback(np.ctypeslib.as_array(x, [n]).copy())
+        except BaseException:  # ctypes would print it, and report success
+            return Code.FAILED
+        return Code.SUCCESS
+
+    vector = ctypes.POINTER(ctypes.c_double)
+    return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64, vector, vector)(hook)
 
 
 def _host_call_hook(wrapper: Wrapper) -> Any:
