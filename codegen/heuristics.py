@@ -30,18 +30,17 @@ class Heuristics:
     # Unrolling
     short_loop: int = 8  # a loop with at most this many iterations can be unrolled into registers
     unrolled_reduction: int = 4  # the same, for a reduction with fewer than two long loops around it
-    max_unrolled_matrix: int = 36  # elements of a product of small matrices, in a long stack of them
+    max_unrolled_length: int = 12  # of a loop that is unrolled if that is estimated to pay...
+    max_unrolled_copies: int = 36  # ...as long as no task gets more copies of its body,
+    max_unrolled_cost: int = 2500  # and the code of its whole family stays below this
     unrolled_sort: int = 12  # a row this short is sorted by a network in line, with no call
 
     # Placement
-    load_cost: int = 2  # an expression this cheap is never too long to inline
+    recomputation_bias: float = 1  # multiplies the estimated time of storing a value
     max_inline_cost: int = 400  # of all copies in one reader; bounds code size along a chain
     max_inlined_formula: int = 6  # steps of an outlined formula; a call would cost more than these
-    max_recomputed_cost: int = 2  # of a value that is inlined though each element is read several times
-    max_recomputed_scalar_cost: int = 24  # the same for a scalar, which is hoisted out of the loops
-    max_scalar_loop_cost: int = 4  # of a value that is inlined into a prefix, which is scalar code
+    max_recomputed_scalar_cost: int = 24  # of a scalar that each reader computes, outside its loops
     max_padded_share: float = 1.5  # a guarded load with this many iterations for each element is a padding
-    max_recomputations: int = 8  # of one element of an expanding stage; beyond this it is streamed
     cached_elements: int = 1 << 16  # a smaller array is cheap to store, so it never counts as expanding
     expansion_factor: int = 8  # how many times larger than its sources an expanding stage is
     max_recomputed_reductions: int = 6  # in a chain of expanding stages
@@ -55,6 +54,7 @@ class Heuristics:
     # Matmuls. A small or narrow one fuses better as a plain reduction.
     min_matmul_work: int = 1 << 13  # multiply-adds
     min_step_matmul_work: int = 1 << 10  # the same in a loop's step, which repays compiling the microkernel
+    matmul_call_cycles: int = 180  # what one call of the microkernel costs besides its tiles
     narrow_matmul: int = 4  # the microkernel needs more rows and more columns than this
     narrow_expanding_matmul: int = 8  # the same, where a plain reduction could recompute an operand inline
     max_plain_loops: int = 4  # a convolution with more loops makes a poor nest, however few rows it has
@@ -98,9 +98,10 @@ class Heuristics:
     long_transposed_side: int = 64  # a side this long takes no further loop
     min_transposed_rows: int = 32  # in a block
 
-    # Repacking operands
-    min_repack_reuse: int = 16  # reads of each element that pay for a transposed copy
-    short_reduction: int = 32  # a reduction this short does not pay for combining a vector's lanes
+    # Layouts
+    thin_vectors: float = 4.5  # an axis of fewer vectors makes the scheduler look for a longer one
+    min_planned_work: int = 1 << 13  # less work, outside a loop, does not repay the search
+    min_layout_gain: float = 1.15  # by which a plan must beat a simpler one
 
     # Choosing the loop that threads and blocks divide
     parallel_work: int = 1 << 18  # below this, a second thread saves less than it costs
@@ -119,6 +120,7 @@ class Heuristics:
     # Fusion
     max_sinks: int = 24  # in one nest; more would spill the accumulators
     fuses_scatters: bool = True  # with other loops on one thread, so a gather and its gradient share a pass
+    min_private_terms: int = 3  # for each element of a table, to repay a private copy of it for each chunk
     max_nest_cost: int = 1500
     max_nest_tasks: int = 96  # commits included
     max_nests: int = 32  # in one kernel; LLVM is slow on long functions
@@ -127,6 +129,7 @@ class Heuristics:
 
     # Tiling
     block_elements: int = 4096  # a few arrays of this size stay in the first-level cache
+    min_short_rows: int = 64  # in a block of short rows
     min_summed_rows: int = 8  # in a block whose columns are summed
     min_contiguous_rows: int = 64  # in a block whose rows are the innermost loop
     max_block_bytes: int = 12 << 20  # of one thread's scratch, in a kernel that streams a matmul
@@ -139,17 +142,13 @@ class Heuristics:
     min_partials: int = 4  # takes precedence over `rows_per_partial`
     few_accumulators: int = 16  # this many partial sums are added to in float64 directly
 
-    # Vectorisation. The first five are relative to one vector operation.
-    scalar_cost: float = 0.7
-    paired_load_cost: float = 2  # of a load with stride 2
-    gather_cost: float = 1.5  # for each lane
-    scatter_cost: float = 3  # for each lane
-    lane_reduction_cost: float = 10
-    # A loop over this many records, such as small matrices, with this many strided accesses to their fields,
-    # makes those a lane at a time. That takes more code than a gather, but far less time on AMD's processors.
-    min_records: int = 256
-    min_record_fields: int = 4
-    max_interchanged_rows: int = 32  # a reduced loop this short moves inside the vector loop
+    # Vectorisation
+    min_split_elements: int = 1 << 12  # of a nest that gets a second body, with no tests for its borders...
+    min_split_vectors: int = 4  # ...in a loop of at least this many vectors
+    max_border_share: float = 0.2  # of an axis
+    min_lane_by_lane_iterations: int = (
+        256  # of a nest that takes more code to avoid a slow gather instruction
+    )
     min_interleaved_vectors: int = 16  # a vector loop this long takes two vectors at once...
     max_interleaved_sinks: int = 8  # ...unless it has more sinks than this,
     max_interleaved_cost: int = 5  # or more cost than this for each register

@@ -21,12 +21,13 @@ class Processor(NamedTuple):
     multiply_adds: float = 2
     loads: float = 2
     stores: float = 1
-    scalar_operations: float = 3
     latency: float = 4  # from one operation on floats to the next that needs its result
+    window: int = 64  # operations that can wait to run, among which the processor finds independent ones
     division: float = 5  # the time for which a vector division or square root keeps the divider busy
     insertion: float = 1  # to load or store one lane of a vector at an address of its own
     gather: float = 0.8  # for each lane of the gather instruction
     masked_store: float = 1.5
+    streams: int = 32  # walks through memory that the prefetcher follows at once
     caches: tuple[Cache, ...] = (Cache(32 * KB, 64), Cache(256 * KB, 24), Cache(8 * MB, 10))
     memory_bandwidth: float = 4
     fork: float = 5000  # to hand a kernel to the other threads and wait for them
@@ -56,7 +57,11 @@ _INTEL_AVX512 = Processor(
     caches=(Cache(32 * KB, 128), Cache(1 * MB, 32), Cache(8 * MB, 6)),
 )
 _ARM = Processor(
-    operations=3, division=3, gather=2, masked_store=4, caches=(Cache(64 * KB, 32), Cache(1 * MB, 20))
+    operations=3,
+    division=3,
+    gather=2,
+    masked_store=4,
+    caches=(Cache(64 * KB, 32), Cache(1 * MB, 20), Cache(8 * MB, 12)),
 )
 _SSE = Processor(multiply_adds=1, gather=2, masked_store=4)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from symgraph_codegen.ir.interning import TABLE
 from symgraph_codegen.ir.sizes import Atom, Index, Lookup, Size
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_WITH_IDENTITY = ("add", "mul", "and", "or", "maximum", "minimum")
 
 
 class Expr:
@@ -139,26 +141,57 @@ def make(
     op: str, dtype: DType, args: tuple[Expr, ...] = (), source: Any = None, at: tuple[Size, ...] = ()
 ) -> Expr:
     """The interned expression, after a few folds that are exact."""
-    if op == "index" and isinstance(at[0], int):
-        return const((at[0] + 2**63) % 2**64 - 2**63, INT64)
-    if op == "select" and args[0].op == "const":
-        return args[1] if args[0].source else args[2]
-    if op == "cast" and args[0].op == "select" and all(x.op == "const" for x in args[0].args[1:]):
-        # Cast the constants, so that `switch(c, inf, 0)` on float32 does not select in float64.
-        return make("select", dtype, (args[0].args[0], *(x.cast(dtype) for x in args[0].args[1:])))
-    if op == "mul":
-        for factor, other in (args, args[::-1]):
-            if factor.op == "const" and factor.source == 1:
-                return other
-    if op == "abs" and args[0].op == "neg" and dtype.is_float:
-        return make(op, dtype, args[0].args)  # so sigmoid and softplus of x and of -x share exp(-|x|)
-    if op == "invert" and args[0].op == "invert":
-        return args[0].args[0]
     key = (op, dtype, args, source, at)
     expr: Expr | None = TABLE.get(key)
     if expr is None:
-        expr = TABLE[key] = Expr(op, dtype, args, source, at)
+        expr = TABLE[key] = _folded(op, dtype, args, source, at) or Expr(op, dtype, args, source, at)
     return expr
+
+
+def _folded(op: str, dtype: DType, args: tuple[Expr, ...], source: Any, at: tuple[Size, ...]) -> Expr | None:
+    if op == "index" and isinstance(at[0], int):
+        return const((at[0] + 2**63) % 2**64 - 2**63, INT64)
+    if not args:
+        return None
+    first = args[0]
+    if op == "select" and (first.op == "const" or args[1] is args[2]):
+        return args[1] if first.op != "const" or first.source else args[2]
+    if op in ("load", "read") and first.op == "const" and first.source:
+        return make(op, dtype, (), source, at)
+    if op == "cast" and first.op == "select" and all(x.op == "const" for x in first.args[1:]):
+        # Cast the constants, so that `switch(c, inf, 0)` on float32 does not select in float64.
+        return make("select", dtype, (first.args[0], *(x.cast(dtype) for x in first.args[1:])))
+    if op == "abs" and first.op == "neg" and dtype.is_float:
+        return make(op, dtype, first.args)  # so sigmoid and softplus of x and of -x share exp(-|x|)
+    if op in ("invert", "neg") and first.op == op:
+        return first.args[0]
+    if op == "invert" and first.op == "const" and dtype == BOOL:
+        return const(not first.source, BOOL)
+    if op in COMPARISONS and not first.is_float and first.op == args[1].op == "const":
+        is_exact = all(x.dtype.lowest <= x.source <= x.dtype.highest for x in args)
+        return const(getattr(operator, op)(first.source, args[1].source), BOOL) if is_exact else None
+    if len(args) == 2 and op in _WITH_IDENTITY:
+        return _with_constant(op, *args) or _with_constant(op, *args[::-1])
+    return None
+
+
+def _with_constant(op: str, x: Expr, constant: Expr) -> Expr | None:
+    """The result, if one operand is a constant that leaves the other as it is, or that decides alone."""
+    if constant.op != "const":
+        return None
+    if x.dtype == BOOL:
+        decides = bool(constant.source) == (op in ("or", "add", "maximum"))
+        return constant if decides else x
+    if op == "add" and constant is const(0, x.dtype) and (not x.is_float or _adds_zero(x, depth=3)):
+        return x
+    return x if op == "mul" and constant.source == 1 else None
+
+
+def _adds_zero(x: Expr, depth: int) -> bool:
+    """Whether `x` is a sum with a term of +0.0. It is then not -0.0, which adding 0.0 would change."""
+    if x.op == "add" and depth:
+        return any(_adds_zero(term, depth - 1) for term in x.args)
+    return x is const(0, x.dtype)
 
 
 def const(value: Any, dtype: DType) -> Expr:

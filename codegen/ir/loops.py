@@ -55,6 +55,7 @@ class Loop:
     lanes: int = 1
     stoppable: bool = False  # a StopIf inside ends this loop, and any loops between the two
     splits_lanes: bool = False  # a strided access is a scalar one for each lane, not a gather or a scatter
+    has_no_tail: bool = False  # its length is a multiple of `lanes`, even if that does not show
 
 
 @record

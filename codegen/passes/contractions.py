@@ -6,10 +6,20 @@ from dataclasses import replace
 from symgraph_codegen.dtypes import DType
 from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.loops import Microkernel
-from symgraph_codegen.ir.sizes import Index, Size, estimate, flatten, free_in, lookups_in, stride, volume
+from symgraph_codegen.ir.sizes import (
+    Index,
+    Size,
+    estimate,
+    flatten,
+    free_in,
+    lookups_in,
+    round_up,
+    stride,
+    volume,
+)
 from symgraph_codegen.ir.stages import Stage
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.cost import elements
+from symgraph_codegen.passes.cost import elements, is_thin, multiply_add_cycles
 from symgraph_codegen.passes.dataflow import Contraction, Dataflow
 from symgraph_codegen.passes.placement import in_memory_order
 from symgraph_codegen.target import Target
@@ -21,6 +31,8 @@ def match_contractions(flow: Dataflow, target: Target) -> Dataflow:
     found = {}
     for stage, definition in flow.definitions.items():
         contraction = _match(definition, target.heuristics) if definition.combine == "add" else None
+        if contraction and _is_stack_of_small(contraction, definition, target):
+            continue
         if contraction and _suits_microkernel(contraction, definition, flow, target.heuristics):
             found[stage] = contraction
     return replace(flow, contractions=found)
@@ -62,6 +74,26 @@ def _match(stage: Stage, heuristics: Heuristics) -> Contraction | None:
         all_rows = [rows]
     return Contraction(
         rows, columns, depth, left, right, taken_with(rows, all_rows), taken_with(depth, all_depths)
+    )
+
+
+def _is_stack_of_small(contraction: Contraction, stage: Stage, target: Target) -> bool:
+    """Whether vectors across a stack of matrices beat a call of the microkernel for each of them."""
+    inside = (*contraction.row_loops, contraction.columns, *contraction.depth_loops)
+    stack = [estimate(x.extent) for x in stage.loops if x in stage.at and x not in inside]
+    if not target.vectorizes or len(inside) > 3 or is_thin(max(stack, default=1), stage.dtype, target):
+        return False
+    processor, lanes = target.processor, target.lanes(stage.dtype)
+    rows, columns, depth = (estimate(loop.extent) for loop in contraction.loops)
+    # Across the stack, each multiply-add loads both operands, and each element is transposed once.
+    across = rows * columns * depth / lanes * 2 / processor.loads
+    across += (rows * depth + depth * columns + rows * columns) * processor.insertion
+    tile = microkernel_for(stage.dtype, rows, columns, target)
+    padded = round_up(rows, tile.short_rows) * round_up(columns, tile.columns) * depth
+    assert isinstance(padded, int)
+    packing = depth * columns * processor.insertion
+    return across < target.heuristics.matmul_call_cycles + packing + multiply_add_cycles(
+        padded, stage.dtype, target
     )
 
 

@@ -6,7 +6,7 @@ tasks may depend on each other only within a row. A group of small tasks has no 
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from enum import Enum
 from functools import cached_property
@@ -14,15 +14,18 @@ from typing import NamedTuple, TypeAlias
 
 from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import Expr, Rewriter, postorder
-from symgraph_codegen.ir.sizes import Index, Size, estimate, lookups_in
+from symgraph_codegen.ir.sizes import Index, Size, estimate
 from symgraph_codegen.ir.stages import Procedure, Region, Stage, elementwise
 from symgraph_codegen.passes.base import Body, each_body
 from symgraph_codegen.passes.cost import price
+from symgraph_codegen.passes.task_cost import NestModel
 from symgraph_codegen.passes.tasks import Task, TaskList, Write
 from symgraph_codegen.records import record
 from symgraph_codegen.target import Target
 
 Nest: TypeAlias = tuple[Task, ...]  # tasks with the same loops, which run as one loop nest
+
+_MINOR_SHARE = 16  # a task with this many times too little work for threads gains nothing from joining them
 
 
 class StorageClass(Enum):
@@ -82,7 +85,7 @@ def fuse(given: TaskList, target: Target) -> GroupList:
     groups: list[Group] = []
     while backlog:
         ready = [heapq.heappop(backlog) for _ in range(min(len(backlog), heuristics.max_fusion_candidates))]
-        group = _OpenGroup(ready[0].task, graph, heuristics)
+        group = _OpenGroup(ready[0].task, graph, target)
         refused: list[_Priority] = []
         while ready and len(group.nests) < heuristics.max_nests:
             entry = heapq.heappop(ready)
@@ -115,6 +118,8 @@ class _Dependencies:
     def __init__(self, given: TaskList, heuristics: Heuristics) -> None:
         tasks = given.tasks
         self.parallel_work, self.batch = heuristics.parallel_work, given.batch
+        self.layouts = {task.stage: task.layout for task in tasks if task.layout}
+        self.large_together = _large_together(tasks, heuristics)
         self.position = {task: position for position, task in enumerate(tasks)}
         self.overwrites = {value: cell for cell, value in given.copies.items()}
         self.streams: dict[Task, list[Task]] = {}
@@ -173,10 +178,12 @@ class _Dependencies:
         return sum(estimate(member.work) for member in (*self.streams[task], task))
 
     def is_batched(self, task: Task) -> bool:
-        return len(task.loops) > 1 and task.row is not None and task.row.extent == self.batch
+        is_array = len(task.loops) > 1 or self.work(task) * _MINOR_SHARE >= self.parallel_work
+        return is_array and task.row is not None and task.row.extent == self.batch
 
     def is_small(self, task: Task) -> bool:
-        return not (self.streams[task] or self.is_batched(task)) and self.work(task) < self.parallel_work
+        needs_rows = self.streams[task] or self.is_batched(task) or (task.is_indexed and not task.base)
+        return not (needs_rows or task in self.large_together) and self.work(task) < self.parallel_work
 
     def priority(self, task: Task) -> _Priority:
         weight = 0 if self.is_small(task) else self.work(task).bit_length()
@@ -184,11 +191,35 @@ class _Dependencies:
         return _Priority(task.is_commit, self.is_final[task], weight, is_pass, self.position[task], task)
 
 
+def _large_together(tasks: Sequence[Task], heuristics: Heuristics) -> set[Task]:
+    """The tasks that could run in one pass over the same rows, and whose work together is worth threads."""
+    makers: dict[Stage, Task] = {}
+    passes: dict[Task, int] = {}  # how many whole passes over other rows must come before each task
+    runs: dict[tuple[int, Size], list[Task]] = defaultdict(list)
+    for task in (x for x in tasks if not x.is_commit):
+        sources = [(makers[load.source], load) for load in task.loads if load.source in makers]
+        passes[task] = max((passes[x] + (not _is_same_row(x, task, load)) for x, load in sources), default=0)
+        makers.update(dict.fromkeys(task.results, task))
+        if task.row and task.loads and estimate(task.work) * _MINOR_SHARE >= heuristics.parallel_work:
+            runs[passes[task], task.row.extent].append(task)
+    least = 2 * heuristics.parallel_work
+    return {x for run in runs.values() if sum(estimate(x.work) for x in run) >= least for x in run}
+
+
+def _is_same_row(writer: Task, reader: Task, load: Expr) -> bool:
+    return bool(writer.writes) and writer.row_axis is not None and load.at[writer.row_axis] is reader.row
+
+
 class _OpenGroup:
     """The group that is being filled. Its first task sets its rows and its condition."""
 
-    def __init__(self, first: Task, graph: _Dependencies, heuristics: Heuristics) -> None:
-        self.graph, self.heuristics, self.when = graph, heuristics, first.stage.when
+    def __init__(self, first: Task, graph: _Dependencies, target: Target) -> None:
+        self.graph, self.target, self.heuristics, self.when = (
+            graph,
+            target,
+            target.heuristics,
+            first.stage.when,
+        )
         self.rows = None if graph.is_small(first) or first.row is None else first.row.extent
         self.nests: list[list[Task]] = []
         self.writers: dict[Stage, tuple[int, Task]] = {}  # each with the position of its nest
@@ -213,7 +244,8 @@ class _OpenGroup:
         if task.stage.region or self.nests[0][0].stage.region or task.stage.when is not self.when:
             return False
         if self.rows is None:
-            return self.graph.is_small(task) or (task.is_commit and self._shares_work(task))
+            may_be_large = task.is_commit or self._is_plain_scatter(task)
+            return self.graph.is_small(task) or (may_be_large and self._shares_work(task))
         return self.graph.is_batched(task) or any(map(self._shares_work, members))
 
     def _shares_work(self, task: Task) -> bool:
@@ -229,7 +261,7 @@ class _OpenGroup:
         if self.rows is None:
             return task
         rows = [task.row]
-        is_flexible = not (task.contraction or task.is_streamed or task.base or task.fold)
+        is_flexible = not (task.contraction or task.is_streamed or task.base or task.is_indexed or task.fold)
         if is_flexible and any(nest[0].contraction for nest in self.nests):
             rows += [loop for loop in task.loops if loop in task.writes[0].at]  # as the matmul's epilogue
         for row in rows:
@@ -243,10 +275,7 @@ class _OpenGroup:
         pairs = [(self.writers[x.source][1], task, x) for x in task.loads if x.source in self.writers]
         if task.is_commit:
             pairs += [(task, reader, load) for _, reader, load in self.readers[task.stage]]
-        return all(
-            writer.row_axis is not None and load.at[writer.row_axis] is reader.row
-            for writer, reader, load in pairs
-        )
+        return all(_is_same_row(*pair) for pair in pairs)
 
     def _fits(self, task: Task, nest: list[Task]) -> bool:
         first, limits = nest[0], self.heuristics
@@ -256,15 +285,27 @@ class _OpenGroup:
         if len({x.row for x in others}) > 1 or any(x.contraction or x.base or x.fold for x in others):
             return False
         return task.is_commit or (
-            sum(len(member.writes) for member in nest) + len(task.writes) <= limits.max_sinks
+            sum(member.sinks for member in nest) + task.sinks <= limits.max_sinks
             and sum(member.cost for member in nest) + task.cost <= limits.max_nest_cost
+            and self._is_faster_together(task, nest)
         )
+
+    def _is_faster_together(self, task: Task, nest: list[Task]) -> bool:
+        """Sums over different loops cannot all stay in registers, which only shared work makes up for."""
+        if len(task.loops) < 3 or not task.combine or estimate(task.work) < self.heuristics.parallel_work:
+            return True
+        if all(x.combine is None or set(x.writes[0].at) == set(task.writes[0].at) for x in nest):
+            return True
+        together, *apart = (
+            NestModel(tasks, self.target).fastest(self.graph.layouts).cycles
+            for tasks in ([*nest, task], nest, [task])
+        )
+        return together * self.heuristics.min_layout_gain <= sum(apart)
 
     def _is_plain_scatter(self, task: Task) -> bool:
         """Whether it adds at looked-up places on one thread. It can then share a pass with its gather."""
-        is_indexed = len(task.loops) == 1 and bool(lookups_in(task.writes[0].at))
-        is_serial = self.rows is None and self.heuristics.fuses_scatters
-        return is_serial and is_indexed and task.combine == "add" and not task.is_commit
+        is_serial = self.rows is None and self.heuristics.fuses_scatters and task.base is not None
+        return is_serial and task.is_indexed and task.combine == "add" and not task.is_commit
 
     def _transposes(self, task: Task) -> bool:
         return task.stage.keeps_layout and bool(task.transposed_loops(self.heuristics))
@@ -277,6 +318,7 @@ class _OpenGroup:
                 position, writer = self.writers[load.source]
                 # In the nest of a transposing copy, a reader would gather each element from the source.
                 may_share = _is_pointwise(writer, load) and (task.is_commit or not self._transposes(writer))
+                may_share &= load.source is not task.base
                 earliest = max(earliest, position if may_share else position + 1)
         if cell := task.stage if task.is_commit else self.graph.overwrites.get(task.stage):
             for position, _, load in self.readers[cell]:

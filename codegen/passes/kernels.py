@@ -40,7 +40,9 @@ class _KernelBuilder:
         self.group, self.site, self.views, self.target = group, site, site.views, context.target
         self.flush = _flush_mode(group, context.flush_denormals)
         self.items = Items(group)
-        self.tiling = None if group.rows is None else Tiling(self.items, group.rows, self.target)
+        self.tiling = (
+            None if group.rows is None else Tiling(self.items, group.rows, self.target, site.is_step)
+        )
         declare_results(group, self.views, self._scratch)
 
     def kernels(self) -> Iterator[Kernel]:
@@ -55,9 +57,10 @@ class _KernelBuilder:
             return
         body = self.tiling.over_chunk(body, self.site.is_interruptible)
         yield Kernel(name, tuple(body), self.tiling.chunks, flush, origins=origins, work=work)
-        if totals := self.tiling.combine_partials():
-            work = self.tiling.chunks * sum(volume(x.stage.shape) for x in heaviest if x.row_axis is None)
-            yield Kernel(f"{name}_totals", tuple(totals), 1, flush, origins=origins, work=work)
+        work = self.tiling.chunks * sum(volume(x.stage.shape) for x in heaviest if x.row_axis is None)
+        totals, parts = self.tiling.combine_partials(work)
+        if totals:
+            yield Kernel(f"{name}_totals", tuple(totals), parts, flush, origins=origins, work=work)
 
     def _statements(self, parts: Sequence[Nest | ItemLoop]) -> Iterator[Statement]:
         for part in parts:

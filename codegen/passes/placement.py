@@ -10,10 +10,17 @@ from dataclasses import dataclass, replace
 from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.combiners import COMBINERS, SORT
 from symgraph_codegen.ir.expr import Rewriter
-from symgraph_codegen.ir.sizes import Index, estimate, free_in
-from symgraph_codegen.ir.stages import Stage, inline
+from symgraph_codegen.ir.sizes import Index, estimate, free_in, lookups_in
+from symgraph_codegen.ir.stages import Stage, inline, is_view
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.cost import cost, elements, long_loops
+from symgraph_codegen.passes.cost import (
+    arithmetic_cycles,
+    cost,
+    elements,
+    long_loops,
+    most_unrolled,
+    traffic_cycles,
+)
 from symgraph_codegen.passes.dataflow import Dataflow, Placement, Strategy
 from symgraph_codegen.passes.simplify import divides, reduced_loops, with_inlined
 from symgraph_codegen.target import Target
@@ -83,7 +90,7 @@ def place(flow: Dataflow, target: Target) -> Dataflow:
         sources = [inlined[load.source] for load in definition.loads if load.source in inlined]
         if sources:
             definition = with_inlined(definition, substitute, sources)
-        placement = _decide(definition, uses, stage in flow.expanding, heuristics)
+        placement = _decide(definition, uses, stage in flow.expanding, target)
         is_in_matmul = uses.feeds_matmul or stage in flow.contractions
         needs_c_order = uses.needs_memory or uses.is_reshaped or stage.keeps_layout or is_in_matmul
         if placement.strategy is Strategy.STORED and not needs_c_order:
@@ -103,8 +110,9 @@ def place(flow: Dataflow, target: Target) -> Dataflow:
     return replace(flow, definitions=definitions, placements=placements)
 
 
-def _decide(definition: Stage, uses: _Uses, is_expanding: bool, heuristics: Heuristics) -> Placement:
+def _decide(definition: Stage, uses: _Uses, is_expanding: bool, target: Target) -> Placement:
     assert definition.body is not None
+    heuristics = target.heuristics
     if uses.needs_memory:
         return Placement(Strategy.STORED, uses.needs_memory)
     is_large_copy = definition.keeps_layout and elements(definition.shape) >= heuristics.min_packed_elements
@@ -121,24 +129,50 @@ def _decide(definition: Stage, uses: _Uses, is_expanding: bool, heuristics: Heur
     if uses.is_guarded and definition.body.op == "call":
         return Placement(Strategy.STORED, "inlining could call a user's function on masked-out elements")
     price = cost([definition.body])
-    if price * uses.copies > heuristics.max_inline_cost and price > heuristics.load_cost:
+    if price * uses.copies > heuristics.max_inline_cost and not is_view(definition):
         return Placement(Strategy.STORED, "its expression is too long to inline")
-    if is_expanding and (uses.feeds_matmul or uses.repeats > heuristics.max_recomputations):
-        return Placement(Strategy.STREAMABLE, "it is far larger than its sources, and is read many times")
+    kept = Strategy.STREAMABLE if is_expanding else Strategy.STORED
     if uses.feeds_matmul:
-        return Placement(Strategy.STORED, "it is an operand of a matmul")
-    if uses.feeds_scalar_loop and price > heuristics.max_scalar_loop_cost:
-        strategy = Strategy.STREAMABLE if is_expanding else Strategy.STORED
-        return Placement(strategy, "the prefix that reads it would compute it without vectors")
+        return Placement(kept, "it is an operand of a matmul")
+    if uses.feeds_scalar_loop and price > target.processor.latency:  # which would hide that many operations
+        return Placement(kept, "the prefix that reads it would compute it without vectors")
     if is_expanding:
+        # Its readers in one nest share it, as do the copies of an unrolled loop.
+        if uses.repeats > most_unrolled(target) and not _is_cheaper_to_repeat(
+            definition, uses.repeats, target
+        ):
+            return Placement(kept, "it is far larger than its sources, and is read many times")
         return Placement(Strategy.INLINE, "it is far larger than its sources")
     if uses.reads <= 1:
         return Placement(Strategy.INLINE, "each element is read once")
     if not definition.loops and price <= heuristics.max_recomputed_scalar_cost:
         return Placement(Strategy.INLINE, "it is a cheap scalar, which is hoisted out of the loops")
-    if price <= heuristics.max_recomputed_cost:
-        return Placement(Strategy.INLINE, "computing it costs no more than loading it")
+    if _is_cheaper_to_repeat(definition, uses.reads, target):
+        return Placement(Strategy.INLINE, "computing it again costs no more than storing and loading it")
     return Placement(Strategy.STORED, "each element is read more than once")
+
+
+def _is_cheaper_to_repeat(definition: Stage, reads: float, target: Target) -> bool:
+    """Whether rematerialising each element for that many reads takes less time than keeping it."""
+    assert definition.body is not None
+    processor, dtype, count = target.processor, definition.dtype, elements(definition.shape)
+
+    def access(stage: Stage) -> float:
+        """Fusion usually keeps a value in a block of scratch, so no further away than the second cache."""
+        footprint = min(elements(stage.shape) * stage.dtype.itemsize, processor.caches[1].size)
+        return traffic_cycles(stage.dtype.itemsize, footprint, target)
+
+    computing = arithmetic_cycles(cost([definition.body]) - len(definition.loads), dtype, target)
+    for load in definition.loads:
+        is_gather = bool(definition.loops) and any(
+            definition.loops[-1] in x.free for x in lookups_in(load.at)
+        )
+        share = min(
+            elements(load.source.shape) / max(count, 1), 1
+        )  # a broadcast operand is loaded less often
+        computing += processor.insertion if is_gather else access(load.source) * share
+    keeping = computing + (1 + reads) * access(definition)
+    return reads * computing <= keeping * target.heuristics.recomputation_bias
 
 
 def _uses(flow: Dataflow, heuristics: Heuristics) -> dict[Stage, _Uses]:

@@ -38,12 +38,46 @@ def choose_rows(given: TaskList, target: Target) -> TaskList:
             for source in dict.fromkeys(load.source for load in sources):
                 readers[source].append(len(tasks))
             tasks.append(version)
+    tasks = _following_sources(tasks[::-1], target)
     batch = _recurrent_batch(tasks, target.heuristics) if given.body.is_step else None
     if batch is not None:
         tasks = [
             replace(x, row=x.contraction.rows) if x.contraction and len(x.loops) == 3 else x for x in tasks
         ]
-    return replace(given, tasks=tuple(reversed(tasks)), batch=batch)
+    elif given.body.is_step:
+        batch = _stencil_rows(tasks, target.heuristics)
+    return replace(given, tasks=tuple(tasks), batch=batch)
+
+
+def _following_sources(tasks: Sequence[Task], target: Target) -> list[Task]:
+    """Give a reduction the rows of a temporary that overflows the cache, so that one kernel can hold both."""
+    makers: dict[Stage, Task] = {}
+    followers = []
+    for task in tasks:
+        sources = [(makers[load.source], load) for load in task.loads if load.source in makers]
+        is_plain = not (task.base or task.fold or task.is_streamed or any(x.is_streamed for x, _ in sources))
+        # A matmul's own loops were chosen with its operands in mind. A loop over a stack of them was not.
+        is_matmul_loop = (x := task.contraction) and task.row in (*x.row_loops, x.columns, *x.depth_loops)
+        if task.combine and is_plain and not is_matmul_loop:
+            rows = [row for maker, load in sources if (row := _row_to_follow(task, maker, load, target))]
+            task = replace(task, row=rows[0]) if rows and task.row not in rows else task
+        if task.writes and not task.is_commit:
+            makers[task.stage] = task
+        followers.append(task)
+    return followers
+
+
+def _row_to_follow(task: Task, maker: Task, load: Expr, target: Target) -> Index | None:
+    size, heuristics = elements(load.source.shape), target.heuristics
+    if maker.row_axis is None or size * load.dtype.itemsize <= target.processor.caches[1].size:
+        return None
+    row = load.at[maker.row_axis]
+    if not isinstance(row, Index) or row.extent != load.source.shape[maker.row_axis]:
+        return None
+    has_small_partials = (
+        elements(task.stage.shape) * heuristics.max_chunks * heuristics.partial_result_factor <= size
+    )
+    return row if row in task.writes[0].at or has_small_partials else None
 
 
 def _with_own_row(task: Task, streamable: Sequence[Expr], stacks: Shapes, heuristics: Heuristics) -> Task:
@@ -56,10 +90,10 @@ def _with_own_row(task: Task, streamable: Sequence[Expr], stacks: Shapes, heuris
         else None
     )
     reason = "its readers do not take it row by row" if task.is_streamable else task.reason
-    return replace(task, row=row or _default_row(task, heuristics), reason=reason)
+    return replace(task, row=row or default_row(task, heuristics), reason=reason)
 
 
-def _default_row(task: Task, heuristics: Heuristics) -> Index | None:
+def default_row(task: Task, heuristics: Heuristics) -> Index | None:
     at = task.writes[0].at
     if task.base is not None:
         # Threads must not scatter to one element, so only a loop that is an axis of the result will do.
@@ -161,3 +195,14 @@ def _recurrent_batch(tasks: Sequence[Task], heuristics: Heuristics) -> Size | No
     ):
         return None
     return batch
+
+
+def _stencil_rows(tasks: Sequence[Task], heuristics: Heuristics) -> Size | None:
+    """The rows of a step's largest task, if threads divide it and it is elementwise.
+
+    The step's cheap tasks are then divided alike, or they would pull every thread's rows into one cache.
+    """
+    largest = max(tasks, key=lambda task: estimate(task.work), default=None)
+    if largest is None or largest.row is None or largest.combine:
+        return None
+    return largest.row.extent if estimate(largest.work) >= heuristics.parallel_work else None

@@ -15,14 +15,16 @@ from symgraph_codegen.passes.contractions import match_contractions
 from symgraph_codegen.passes.dataflow import Strategy
 from symgraph_codegen.passes.fusion import cache_costly_values, fuse
 from symgraph_codegen.passes.kernels import tile_and_vectorize
+from symgraph_codegen.passes.layouts import choose_layouts
 from symgraph_codegen.passes.one_pass import merge_reductions
 from symgraph_codegen.passes.panels import share_panels
 from symgraph_codegen.passes.placement import find_expanding, place
 from symgraph_codegen.passes.rows import choose_rows
+from symgraph_codegen.passes.scatters import privatize_scatters
 from symgraph_codegen.passes.simplify import eliminate_dead_stages, simplify
 from symgraph_codegen.passes.steps import poll_between_steps, promote_scalars
 from symgraph_codegen.passes.storage import assign_storage
-from symgraph_codegen.passes.tasks import repack_operands, unroll
+from symgraph_codegen.passes.tasks import unroll
 from symgraph_codegen.passes.tree import name_kernels
 from symgraph_codegen.passes.updates import plan_updates
 from symgraph_codegen.records import record
@@ -37,8 +39,9 @@ PASSES: list[Pass] = [
     match_contractions,
     place,
     unroll,  # a TaskList for each body
-    repack_operands,
     choose_rows,
+    privatize_scatters,
+    choose_layouts,
     fuse,  # a GroupList for each body
     cache_costly_values,
     assign_storage,

@@ -4,15 +4,17 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from symgraph_codegen.dtypes import FLOAT64
+from symgraph_codegen.dtypes import BOOL, FLOAT64, INT64
 from symgraph_codegen.heuristics import Heuristics
-from symgraph_codegen.ir.expr import Expr, Rewriter, const, fma, select, value_of
+from symgraph_codegen.ir.expr import Expr, Rewriter, const, fma, postorder, select, value_of
 from symgraph_codegen.ir.sizes import Call, Index, Size, atoms, free_in, indices, volume
 from symgraph_codegen.ir.stages import Stage, elementwise, identity, inline, is_view, loops_of
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.cost import long_loops
+from symgraph_codegen.passes.cost import cost, long_loops, most_unrolled
 from symgraph_codegen.passes.dataflow import Dataflow
 from symgraph_codegen.target import Target
+
+_PATTERN_COST = 32
 
 
 @each_body
@@ -24,7 +26,7 @@ def simplify(flow: Dataflow, target: Target) -> Dataflow:
         source = definitions[load.source]
         # Divisions within divisions would grow without bound along a chain of reshapes.
         nests_divisions = source.body is not None and divides(load) and divides(source.body)
-        return inline(source, load) if is_view(source) and not nests_divisions else load
+        return inline(source, load) if _is_free(source) and not nests_divisions else load
 
     inline_views = Rewriter(on_load=through_view)
     for stage, definition in flow.definitions.items():
@@ -33,9 +35,11 @@ def simplify(flow: Dataflow, target: Target) -> Dataflow:
             waits = [binders[x] for x in sorted(stage.symbols & binders.keys(), key=lambda x: x.serial)]
             definition = replace(definition, after=tuple(dict.fromkeys([*definition.after, *waits])))
         if definition.body is not None:
-            views = [x for load in definition.loads if (x := definitions[load.source]).after and is_view(x)]
-            definition = _unrolled(with_inlined(definition, inline_views, views), target.heuristics)
-            if _is_broadcast(definition):
+            views = [x for load in definition.loads if (x := definitions[load.source]).after and _is_free(x)]
+            definition = _unrolled(with_inlined(definition, inline_views, views), target)
+            if _is_pattern(definition):
+                definition = _if_uniform(definition, target.heuristics)
+            elif _is_broadcast(definition):
                 core, definition = _split_broadcast(definition, stage.when)
                 definitions[core] = core
         definitions[stage] = definition
@@ -83,7 +87,7 @@ def reduced_loops(stage: Stage) -> list[Index]:
     return [loop for loop in stage.loops if loop not in kept]
 
 
-def _unrolled(stage: Stage, heuristics: Heuristics) -> Stage:
+def _unrolled(stage: Stage, target: Target) -> Stage:
     """A reduction over a few elements becomes elementwise work, and an empty stage becomes a constant."""
     assert stage.body is not None
     if 0 in stage.shape:
@@ -95,13 +99,39 @@ def _unrolled(stage: Stage, heuristics: Heuristics) -> Stage:
     kept = dict(zip(loops_of(stage.at), loops_of(indices(stage.shape)), strict=True))
     if stage.body.free.isdisjoint(reduced) and (total := _of_equal_terms(stage, count)):
         return elementwise(stage.name, stage.shape, Rewriter(kept)(total), stage.origin, stage.after)
-    is_pairwise = len(long_loops(stage.loops, heuristics)) >= 2
-    limit = heuristics.short_loop if is_pairwise else heuristics.unrolled_reduction
+    limit = target.heuristics.unrolled_reduction
+    if len(long_loops(stage.loops, target.heuristics)) >= 2:
+        is_matmul = stage.body.op == "mul" and stage.body.args[0].free != stage.body.args[1].free
+        limit = target.heuristics.short_loop if is_matmul else most_unrolled(target)
     if not isinstance(count, int) or count > limit:
         return stage
     terms = [Rewriter(kept | values)(stage.body) for values in unrollings(reduced)] if count else []
     body = combined(stage.combine, terms) if terms else identity(stage.combine, stage.dtype)
     return elementwise(stage.name, stage.shape, body, stage.origin, stage.after)
+
+
+def _is_pattern(stage: Stage) -> bool:
+    """Whether it is a simple mask that depends only on positions, as that of a slice does."""
+    if stage.dtype != BOOL or stage.body is None or stage.combine or stage.keeps_layout or stage.loads:
+        return False
+    return (
+        all(x.dtype in (BOOL, INT64) for x in postorder([stage.body])) and cost([stage.body]) <= _PATTERN_COST
+    )
+
+
+def _is_free(stage: Stage) -> bool:
+    return is_view(stage) or _is_pattern(stage)
+
+
+def _if_uniform(pattern: Stage, heuristics: Heuristics) -> Stage:
+    """A constant, if the pattern has few positions and one value at all of them."""
+    assert pattern.body is not None
+    loops = [loop for loop in pattern.loops if loop in pattern.body.free]
+    count = volume(loop.extent for loop in loops)
+    if not isinstance(count, int) or count > heuristics.max_unrolled_copies:
+        return pattern
+    values = {Rewriter(position)(pattern.body) for position in unrollings(loops)}
+    return replace(pattern, body=values.pop()) if len(values) == 1 else pattern
 
 
 def _of_equal_terms(stage: Stage, count: Size) -> Expr | None:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from symgraph_codegen.heuristics import Heuristics
@@ -14,17 +14,15 @@ from symgraph_codegen.ir.printer import format_writes
 from symgraph_codegen.ir.sizes import (
     Index,
     Size,
-    estimate,
     free_in,
     index,
     indices,
     lookups_in,
-    symbols_in,
     volume,
 )
-from symgraph_codegen.ir.stages import Fold, Repeat, Stage, copy_of, elementwise
+from symgraph_codegen.ir.stages import Fold, Repeat, Stage, copy_of
 from symgraph_codegen.passes.base import Body, each_body
-from symgraph_codegen.passes.cost import cost, elements, fold_cost, is_short, long_loops
+from symgraph_codegen.passes.cost import cost, elements, fold_cost, is_short, long_loops, most_unrolled
 from symgraph_codegen.passes.dataflow import Contraction, Dataflow, Shapes, Strategy, stack_shapes
 from symgraph_codegen.passes.simplify import combined, unrollings
 from symgraph_codegen.records import record
@@ -49,6 +47,7 @@ class Task:
     contraction: Contraction | None = None
     fold: Fold | None = None
     layout: tuple[int, ...] = ()  # the result's axes, slowest first; empty means C order
+    has_free_layout: bool = False  # no reader needs it in C order
     reason: str = ""  # why it is not inlined
     is_commit: bool = False  # it overwrites a cell, which is its `stage`
     is_streamable: bool = False
@@ -68,12 +67,24 @@ class Task:
         if self.contraction:
             return 1
         combining = fold_cost(self.combine, self.stage.dtype) if self.fold else len(self.writes)
-        return cost(value for _, value in self.writes) + combining
+        return cost(x for at, value in self.writes for x in (value, *lookups_in(at))) + combining
 
     @property
     def along(self) -> Size | None:
         """The loop of a prefix or a sort. One thread takes all of it, so it cannot be the task's row."""
         return None if self.fold is None or self.fold.axis is None else self.writes[0].at[self.fold.axis]
+
+    @cached_property
+    def is_indexed(self) -> bool:
+        """Whether it writes at places that it looks up."""
+        return bool(self.writes and lookups_in(self.writes[0].at))
+
+    @property
+    def sinks(self) -> int:
+        """The accumulators and streams of stores that it adds to a nest. A temporary seldom needs one."""
+        if self.is_indexed:
+            return 1
+        return 0 if self.has_free_layout and not self.combine else len(self.writes)
 
     @cached_property
     def work(self) -> Size:
@@ -113,6 +124,27 @@ class Task:
         contraction = self.contraction and self.contraction.rewritten(rewrite)
         return replace(self, writes=self.rewritten_writes(rewrite), contraction=contraction)
 
+    def with_loops(self, kept: Sequence[Index]) -> Task:
+        """The task with these of its loops, in this order, and with the others unrolled."""
+        # Numbering loops by depth gives tasks over one space the same indices, so interning gives CSE.
+        renamed = {loop: index(depth, loop.extent) for depth, loop in enumerate(kept)}
+        fuses_multiply = self.combine == "add" and self.base is None
+        terms: dict[tuple[Size, ...], list[Expr]] = defaultdict(list)
+        for assignment in unrollings([loop for loop in self.loops if loop not in kept]):
+            for at, value in self.rewritten_writes(Rewriter(renamed | assignment)):
+                terms[at].append(_with_sign_inside(value) if fuses_multiply else value)
+        # A reduction whose loops are all unrolled is elementwise, and can pass its values on in registers.
+        is_finished = len(kept) < len(self.loops) and set(kept) <= set(self.writes[0].at)
+        is_finished &= not (self.base or self.is_indexed)
+        return replace(
+            self,
+            combine=None if is_finished and self.writes[0].value.dtype == self.stage.dtype else self.combine,
+            loops=tuple(renamed.values()),
+            writes=tuple(Write(at, combined(self.combine or "", values)) for at, values in terms.items()),
+            contraction=self.contraction and self.contraction.rewritten(Rewriter(renamed)),
+            row=self.row and renamed.get(self.row),
+        )
+
     def __str__(self) -> str:
         if region := self.stage.region:
             results, inputs = (", ".join(x.name for x in part) for part in (region.results, region.inputs))
@@ -136,7 +168,7 @@ class TaskList:
 
 @each_body
 def unroll(flow: Dataflow, target: Target) -> TaskList:
-    """Make the tasks, unrolling short loops that lie among long ones.
+    """Make the tasks, unrolling short loops that lie among two or more long ones.
 
     Where every reader unrolls a temporary's short axes, so does its own task, and those axes come first.
     """
@@ -158,19 +190,12 @@ def unroll(flow: Dataflow, target: Target) -> TaskList:
         may_unroll = (definition.combine or readers_unroll) and not (
             definition.base or contraction or definition.fold
         )
-        unrolled, layout = (
-            _loops_to_unroll(definition, stacks, heuristics) if may_unroll else [],
-            placement.layout,
-        )
-        if not (unrolled or definition.base or contraction or definition.fold):
-            unrolled = _small_matrix_loops(definition, heuristics)
-        # A sum over the outer loop adds whole vectors to memory many times, which outweighs its readers.
-        sums_in_memory = (
-            placement.has_free_layout
-            and bool(unrolled)
-            and definition.loops[0] not in (*definition.at, *unrolled)
-        )
-        if (readers_unroll or sums_in_memory) and any(loop in definition.at for loop in unrolled):
+        streams = (flow.placements.get(x) for x in (stage, *(load.source for load in definition.loads)))
+        has_stream = any(x and x.strategy is Strategy.STREAMABLE for x in streams)
+        most = most_unrolled(target) if has_stream else heuristics.short_loop
+        unrolled = _loops_to_unroll(definition, stacks, most, heuristics) if may_unroll else []
+        layout = placement.layout
+        if readers_unroll and any(loop in definition.at for loop in unrolled):
             layout = tuple(sorted(layout or range(len(stage.shape)), key=lambda axis: axis not in short))
         task = _task(
             stage,
@@ -178,6 +203,7 @@ def unroll(flow: Dataflow, target: Target) -> TaskList:
             unrolled,
             contraction,
             layout=layout,
+            has_free_layout=placement.has_free_layout,
             reason=placement.reason,
             is_streamable=placement.strategy in (Strategy.STREAMABLE, Strategy.PACKED),
             is_packed=placement.strategy is Strategy.PACKED,
@@ -190,26 +216,13 @@ def unroll(flow: Dataflow, target: Target) -> TaskList:
     return TaskList(flow.body, (*reversed(tasks), *commits), flow.copies)
 
 
-def _loops_to_unroll(stage: Stage, stacks: Shapes, heuristics: Heuristics) -> list[Index]:
+def _loops_to_unroll(stage: Stage, stacks: Shapes, most: int, heuristics: Heuristics) -> list[Index]:
     # The matrices of a matmul's stack stay apart, so that a kernel can take them one at a time.
     items = {position for load in stage.loads if load.source.shape in stacks for position in load.at[:-2]}
     short = [x for x in stage.loops if is_short(x.extent, heuristics) and not _is_batch(x, stage, heuristics)]
     short = [x for x in short if x not in items]
-    fits = elements(loop.extent for loop in short) <= heuristics.short_loop
+    fits = elements(loop.extent for loop in short) <= most
     return short if fits and len(stage.loops) - len(short) >= 2 else []
-
-
-def _small_matrix_loops(stage: Stage, heuristics: Heuristics) -> list[Index]:
-    """The short loops of a product of small matrices, if its one long loop runs over a stack of them.
-
-    Unrolled, it loads each operand once and keeps its sums in registers.
-    """
-    stack = long_loops(stage.loops, heuristics)
-    short = [x for x in stage.loops if x not in stack]
-    if len(stack) != 1 or elements(loop.extent for loop in short) > heuristics.max_unrolled_matrix:
-        return []
-    reuse = {frozenset(short) - load.free for load in stage.loads if stack[0] in load.free}
-    return short if len(reuse - {frozenset(), frozenset(short)}) >= 2 else []
 
 
 def _is_batch(loop: Index, stage: Stage, heuristics: Heuristics) -> bool:
@@ -228,24 +241,15 @@ def _task(
     **more: Any,
 ) -> Task:
     assert definition.body is not None
-    # Numbering loops by depth gives tasks over one space the same indices, so interning gives CSE.
-    kept = [loop for loop in definition.loops if loop not in unrolled]
-    renamed = {loop: index(depth, loop.extent) for depth, loop in enumerate(kept)}
-    terms: dict[tuple[Size, ...], list[Expr]] = defaultdict(list)
-    for assignment in unrollings(unrolled):
-        rewrite = Rewriter(renamed | assignment)
-        terms[rewrite.sizes(definition.at)].append(_with_sign_inside(rewrite(definition.body), definition))
-    combine, base, after = definition.combine, definition.base, definition.after
-    writes = tuple(Write(at, combined(combine or "", values)) for at, values in terms.items())
-    contraction = contraction and contraction.rewritten(Rewriter(renamed))
-    return Task(
-        stage, tuple(renamed.values()), writes, combine, base, after, contraction, definition.fold, **more
-    )
+    writes = (Write(definition.at, definition.body),)
+    more |= {"base": definition.base, "after": definition.after, "fold": definition.fold}
+    task = Task(stage, definition.loops, writes, definition.combine, contraction=contraction, **more)
+    return task.with_loops([loop for loop in definition.loops if loop not in unrolled])
 
 
-def _with_sign_inside(term: Expr, definition: Stage) -> Expr:
+def _with_sign_inside(term: Expr) -> Expr:
     """Write a sum's term -(a * b) as (-a) * b, which the accumulator takes in one fused multiply-add."""
-    if definition.combine != "add" or definition.base or not term.is_float:
+    if not term.is_float:
         return term
     sign, product = 1, term
     while product.op == "neg":
@@ -253,52 +257,3 @@ def _with_sign_inside(term: Expr, definition: Stage) -> Expr:
     if product.op != "mul":
         return term
     return product if sign > 0 else -product.args[0] * product.args[1]
-
-
-@each_body
-def repack_operands(given: TaskList, target: Target) -> TaskList:
-    """In a nest over (i, j), read `y[j, k]` from a copy laid out as `[k, j]`, so that vectors can load it."""
-    heuristics = target.heuristics
-    makers = {task.stage: task for task in given.tasks if not task.is_commit}
-    copies: dict[tuple[Stage, int], Stage] = {}
-    tasks: list[Task] = []
-
-    def repack(task: Task, loops: list[Index], vector: Index, load: Expr) -> Expr:
-        source: Stage = load.source
-        axes = [axis for axis, position in enumerate(load.at) if vector in free_in(position)]
-        reuse, maker = elements(loop.extent for loop in loops if loop not in load.free), makers.get(source)
-        # A step may read one row of a history, and the copy would take all of it.
-        reuse = min(reuse, elements(loop.extent for loop in task.loops) // max(elements(source.shape), 1))
-        if len(axes) != 1 or reuse < heuristics.min_repack_reuse or (maker and maker.is_streamable):
-            return load
-        axis, layout = axes[0], maker.layout if maker and maker.layout else range(len(source.shape))
-        if all(source.shape[faster] == 1 for faster in layout[layout.index(axis) + 1 :]):
-            return load
-        order = [*(other for other in range(len(source.shape)) if other != axis), axis]
-        if (source, axis) not in copies:
-            after = task.after if symbols_in(source.shape) & given.body.run_time_symbols else ()
-            copy = copies[source, axis] = replace(_transposed(source, order), when=source.when, after=after)
-            tasks.append(_task(copy, copy, [], reason="it is a transposed copy that vectors can load"))
-        return copies[source, axis].load([load.at[other] for other in order], *load.args)
-
-    for task in given.tasks:
-        loops = long_loops(task.loops, heuristics)
-        if len(loops) >= 2 and not (task.base or task.contraction or task.is_commit):
-            rewrite = Rewriter(on_load=partial(repack, task, loops, _likely_vector(task, loops, heuristics)))
-            if (repacked := task.rewritten(rewrite)).writes != task.writes:
-                task = repacked
-        tasks.append(task)
-    return replace(given, tasks=tuple(tasks))
-
-
-def _likely_vector(task: Task, loops: list[Index], heuristics: Heuristics) -> Index:
-    """The innermost long loop, unless that is a short reduction just inside an axis of the result."""
-    at, last = task.writes[0].at, loops[-1]
-    is_short_reduction = last not in at and estimate(last.extent) <= heuristics.short_reduction
-    return loops[-2] if len(loops) > 2 and is_short_reduction and loops[-2] in at else last
-
-
-def _transposed(source: Stage, order: list[int]) -> Stage:
-    shape = [source.shape[axis] for axis in order]
-    body = source.load([indices(shape)[order.index(axis)] for axis in range(len(order))])
-    return elementwise(f"{source.name}.T", shape, body, source.origin)

@@ -4,6 +4,7 @@ A reduction across the rows keeps a partial result for each chunk. Chunks depend
 partial results are combined in order, so the thread count never changes a bit of the result.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -34,15 +35,20 @@ from symgraph_codegen.ir.sizes import (
     round_up,
     volume,
 )
-from symgraph_codegen.ir.stages import identity, loops_of
+from symgraph_codegen.ir.stages import Stage, identity, loops_of
 from symgraph_codegen.passes.contractions import matmul_block
-from symgraph_codegen.passes.cost import elements
+from symgraph_codegen.passes.cost import arithmetic_cycles, elements, traffic_cycles
 from symgraph_codegen.passes.fusion import StorageClass
 from symgraph_codegen.passes.items import Items
 from symgraph_codegen.passes.storage import View
 from symgraph_codegen.passes.tasks import Task
 from symgraph_codegen.passes.vectorize import Range, Sink, fits_float32, simple_nest
 from symgraph_codegen.target import CACHE_LINE, Target
+
+_CONFLICTING_STRIDE = (
+    512  # bytes. Lines that lie multiples of this apart compete for a few sets of the cache.
+)
+_PART_MULTIPLE = 32  # whole vectors and whole cache lines
 
 
 def padded(count: Size, dtype: DType) -> Size:
@@ -53,8 +59,8 @@ def padded(count: Size, dtype: DType) -> Size:
 class Tiling:
     """The loops around one group's nests. It collects the code that starts and finishes partial results."""
 
-    def __init__(self, items: Items, rows: Size, target: Target) -> None:
-        self.rows, self.target, self.heuristics = rows, target, target.heuristics
+    def __init__(self, items: Items, rows: Size, target: Target, is_step: bool) -> None:
+        self.rows, self.target, self.heuristics, self.is_step = rows, target, target.heuristics, is_step
         self.items, tasks = items, items.group.tasks
         self.has_streams = any(task.is_streamed and not task.is_packed for task in tasks)
         self.work: Size = sum(task.work for task in tasks)
@@ -83,51 +89,99 @@ class Tiling:
 
     def _within_scratch(self, block: int, tasks: list[Task]) -> Size:
         """Fewer rows than a matmul would like, if its streams are so wide that they take much memory."""
-        fewest, storage = self.heuristics.min_matmul_block_rows, self.items.group.storage
+        fewest = self.heuristics.min_matmul_block_rows
         if not self.has_streams or block <= fewest:
             return block
-        kept = [task for task in tasks if storage[task.stage] is StorageClass.BLOCK]
-        row_bytes = sum(volume(self._scratch_shape(x, 1)) * x.stage.dtype.itemsize for x in kept)
-        multiples = self.heuristics.max_block_bytes // fewest // maximum(row_bytes, 1)
+        multiples = self.heuristics.max_block_bytes // fewest // maximum(self._row_bytes(tasks), 1)
         return minimum(block, maximum(multiples, 1) * fewest)
+
+    def _row_bytes(self, tasks: list[Task]) -> Size:
+        """The scratch that each row of a block takes."""
+        kept = [task for task in tasks if self.items.group.storage[task.stage] is StorageClass.BLOCK]
+        return sum(volume(self._scratch_shape(x, 1)) * x.stage.dtype.itemsize for x in kept)
 
     def _cached_rows(self, tasks: list[Task]) -> Size:
         """As many rows as stay in the cache, rounded down to a power of two where that is known."""
         widths = (volume(maximum(x.extent, 1) for x in t.loops if x is not t.row) for t in tasks)
         widest = max(widths, key=estimate)
         fewest = 1
-        if any(len(task.loops) > 1 and task.row is task.loops[-1] for task in tasks):
-            fewest = self.heuristics.min_contiguous_rows
+        if turned := [task for task in tasks if len(task.loops) > 1 and task.row is task.loops[-1]]:
+            is_far = any(map(self._walks_memory_by_row, turned))
+            fewest = (
+                self.heuristics.min_contiguous_rows
+                if is_far
+                else 2 * self.target.lanes(turned[0].stage.dtype)
+            )
         elif any(task.row in task.transposed_loops(self.heuristics) for task in tasks):
             fewest = self.heuristics.min_transposed_rows
         elif any(task.row_axis is None and task.stage.shape for task in tasks):
             fewest = self.heuristics.min_summed_rows
-        block = maximum(self.heuristics.block_elements // widest, fewest)
+        block = self.heuristics.block_elements // widest
+        if (
+            isinstance(block, int)
+            and isinstance(self.row_work, int)
+            and block > self.heuristics.min_short_rows
+        ):
+            # Short rows may still be costly, or pass many values between nests.
+            shared = self.heuristics.parallel_work // self.row_work
+            cached = self.target.processor.caches[0].size // max(estimate(self._row_bytes(tasks)), 1)
+            block = min(block, max(min(shared, cached), self.heuristics.min_short_rows))
+        block = maximum(block, fewest)
         return 1 << block.bit_length() - 1 if isinstance(block, int) else block
+
+    def _walks_memory_by_row(self, task: Task) -> bool:
+        """Whether its rows are the columns of an array in memory, so that a short block wastes lines."""
+        storage = self.items.group.storage
+        accesses = [(task.stage, task.writes[0].at), *((load.source, load.at) for load in task.loads)]
+        return any(
+            storage.get(stage, StorageClass.MEMORY) is StorageClass.MEMORY and task.row in at[1:]
+            for stage, at in accesses
+        )
 
     def _chunk_rows(self, tasks: list[Task]) -> tuple[Size, Size]:
         """The rows of a chunk, and the most chunks that there can be."""
         partials, limits = [task.stage for task in tasks if task.row_axis is None], self.heuristics
         most_chunks: Size = limits.max_chunks
-        fewest_rows = ceiling(max(limits.parallel_work // 2, 1), self.row_work)
+        # Threads keep their rows in their caches from step to step, so less work is worth dividing.
+        is_cheap_step = self.is_step and estimate(self.work) < limits.parallel_work
+        fewest_rows = ceiling(max(limits.parallel_work // (8 if is_cheap_step else 2), 1), self.row_work)
         if sum(elements(stage.shape) for stage in partials) > limits.small_partials:
             size = sum(FLOAT64.itemsize * volume(stage.shape) for stage in partials)
             most_bytes = limits.max_streamed_partial_bytes if self.has_streams else limits.max_partial_bytes
             most_chunks = minimum(limits.max_partials, maximum(most_bytes // maximum(size, 1), 2))
             worthwhile = minimum(limits.rows_per_partial, ceiling(self.rows, limits.min_partials))
             fewest_rows = maximum(fewest_rows, worthwhile)
+        if tables := [task.stage for task in tasks if task.row_axis is None and task.is_indexed]:
+            most_chunks = minimum(most_chunks, self._most_tables(tables))
         blocks = ceiling(maximum(ceiling(self.rows, most_chunks), fewest_rows), self.block)
         return blocks * self.block, most_chunks
+
+    def _most_tables(self, tables: list[Stage]) -> int:
+        """The number p of private copies that minimises work / p plus p times the cost of a copy."""
+        size = sum(elements(stage.shape) * stage.dtype.itemsize for stage in tables)
+        each = traffic_cycles(2 * size, 2 * size, self.target)  # it is zeroed, and read back
+        best = math.sqrt(arithmetic_cycles(estimate(self.work), FLOAT64, self.target) / max(each, 1))
+        return 1 << max(int(best), 2).bit_length() - 1
 
     def range(self, counter: Index) -> Range:
         """The rows of the current block."""
         stop = self.first_row + self.block
         is_even = self.block == 1 or self.rows % self.block == 0
-        return Range(counter, self.first_row, stop if is_even else minimum(stop, self.rows), self.block)
+        multiple = math.gcd(*(x if isinstance(x, int) else 1 for x in (self.block, self.rows)))
+        return Range(
+            counter, self.first_row, stop if is_even else minimum(stop, self.rows), self.block, multiple
+        )
 
     def scratch(self, task: Task) -> View:
         """Room for one block of the task's result, for each thread."""
         stage, shape = task.stage, self._scratch_shape(task, self.block)
+        is_turned = task.row_axis == (task.layout or range(len(shape)))[-1] and volume(shape) != self.block
+        if (
+            is_turned
+            and self.block * stage.dtype.itemsize % _CONFLICTING_STRIDE == 0
+            and task.has_free_layout
+        ):
+            shape = self._scratch_shape(task, self.block + CACHE_LINE // stage.dtype.itemsize)
         corner = self.items.positions[stage] | {task.row_axis: self.first_row}
         size = padded(volume(shape), stage.dtype)
         view = View(Buffer(f"{stage.name}_block", stage.dtype, THREADS * size), shape, 0, task.layout)
@@ -140,19 +194,17 @@ class Tiling:
 
     @staticmethod
     def partial_layout(task: Task, result: View) -> View:
-        """The layout of a partial result: unrolled axes go first, so that whole vectors are added to it."""
-        at = task.writes[0].at
-        order = sorted(
-            task.layout or range(len(at)),
-            key=lambda axis: len(task.writes) == 1 or not isinstance(at[axis], int),
-        )
+        """The layout of a partial result follows the loops, so that whole vectors are added to it."""
+        at, loops = task.writes[0].at, () if task.contraction else task.loops  # a matmul's is in C order
+        order = sorted(range(len(at)), key=lambda axis: loops.index(at[axis]) if at[axis] in loops else -1)
         return View(result.buffer, result.shape, 0, tuple(order))
 
     def partial(self, task: Task, result: View, additions: Size) -> tuple[Buffer, Size]:
         """Where a reduction across the rows accumulates, if each block adds to an element that many times."""
         assert task.combine is not None
         stage, count = task.stage, volume(task.stage.shape)
-        is_float32_sum = task.combine == "add" and stage.dtype == FLOAT32
+        # A scatter's dtype is already wide enough for the terms that an element gets.
+        is_float32_sum = task.combine == "add" and stage.dtype == FLOAT32 and not task.is_indexed
         is_wide = is_float32_sum and not fits_float32(additions * ceiling(self.chunk_rows, self.block))
         size, element = padded(count, stage.dtype), index(0, count)
         partials = Buffer(
@@ -213,9 +265,28 @@ class Tiling:
         strip = replace(loop, start=first, stop=minimum(first + length, extent))
         return Loop(first, 0, extent, (Poll(minimum(work, each + strip_work)), strip), length)
 
-    def combine_partials(self) -> list[Statement]:
-        """The nests that reduce the chunks' partial results, in order."""
-        return self.endings + [
-            simple_nest([Range.whole(loop) for loop in (*loops, self.each_chunk)], sinks, self.target)
-            for loops, sinks in self.totals.items()
-        ]
+    def combine_partials(self, work: Size) -> tuple[list[Statement], int]:
+        """The nests that reduce the chunks' partial results in order, and their own number of chunks."""
+        parts = 1 if self.endings else estimate(work) // max(self.heuristics.parallel_work // 2, 1)
+        parts = max(min(parts, self.heuristics.max_chunks), 1)
+        nests = list(self.endings)
+        for loops, sinks in self.totals.items():
+            ranges = [Range.whole(loop) for loop in (*loops, self.each_chunk)]
+            if parts == 1:
+                nests.append(simple_nest(ranges, sinks, self.target))
+            elif loops:
+                longest = max(loops, key=lambda loop: estimate(loop.extent))
+                ranges[loops.index(longest)] = _part_of(longest, parts)
+                nests.append(simple_nest(ranges, sinks, self.target))
+            else:
+                nests.append(
+                    Loop(Symbol("first_chunk"), CHUNK, 1, (simple_nest(ranges, sinks, self.target),))
+                )
+        return nests, parts
+
+
+def _part_of(loop: Index, parts: int) -> Range:
+    """The current chunk's share of the loop."""
+    length = round_up(ceiling(loop.extent, parts), _PART_MULTIPLE)
+    start, stop = (minimum(x * length, loop.extent) for x in (CHUNK, CHUNK + 1))
+    return Range(loop, start, stop, length, math.gcd(_PART_MULTIPLE, Range.whole(loop).multiple))

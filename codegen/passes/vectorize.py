@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from symgraph_codegen.dtypes import FLOAT32, FLOAT64, SAFE_ADDITIONS
-from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import Expr, Rewriter, postorder
 from symgraph_codegen.ir.loops import Accumulate, Buffer, Let, Loop, Register, Reset, Scope, Statement, Store
 from symgraph_codegen.ir.sizes import (
     Index,
     Size,
     Symbol,
-    estimate,
     free_in,
     lookups_in,
     minimum,
     stride,
     volume,
 )
+from symgraph_codegen.passes.borders import Interior, find_interior, split_at_borders
 from symgraph_codegen.passes.cost import price
+from symgraph_codegen.passes.nest_cost import (
+    Access,
+    Kind,
+    fastest,
+    lanes_for,
+    operations_of,
+    profile_of,
+    steps_of,
+)
 from symgraph_codegen.records import record
 from symgraph_codegen.target import Target
 
@@ -34,10 +43,12 @@ class Range:
     start: Size
     stop: Size
     trips: Size
+    multiple: int = 1  # its start and its stop are known to be multiples of this
 
     @staticmethod
     def whole(counter: Index) -> Range:
-        return Range(counter, 0, counter.extent, counter.extent)
+        extent = counter.extent
+        return Range(counter, 0, extent, extent, extent if isinstance(extent, int) else 1)
 
 
 @record
@@ -64,6 +75,7 @@ class Arrangement:
     vector: Index | None
     lanes: int
     splits_lanes: bool = False  # see `Loop`
+    interior: Interior | None = None  # where the innermost loop needs no tests for borders
 
     def register_depth(self, sink: Sink) -> int:
         """The loops from this depth inwards are all reduced, so a register can hold the sink's value."""
@@ -85,50 +97,48 @@ def arrange(
     single = {loop.counter: loop.start for loop in ranges if loop.trips == 1}
     loops, sinks = _collapsed([loop for loop in ranges if loop.trips != 1], _substituted(sinks, single))
     exprs = _expressions(sinks)
-    data = [x.dtype.itemsize for x in exprs if x.free and (x.op == "read" or x.is_float)]
-    floats = [x.dtype.itemsize for x in exprs if x.free and x.is_float]
-    lanes = target.vector_bytes // max(floats or [4, *data])
-
-    def is_reduced(loop: Range) -> bool:
-        return all(sink.combine and loop.counter not in free_in(sink.offset) for sink in sinks)
-
-    def needs_no_interchange(loop: Range) -> bool:
-        """Whether the loop can be vectorised where it is, because every sink reduces the loops inside it."""
-        return all(map(is_reduced, loops[loops.index(loop) + 1 :]))
-
-    candidates = [
-        x for x in reversed(loops) if target.vectorizes and (not keep_order or needs_no_interchange(x))
+    lanes, counters = lanes_for(exprs, target), [loop.counter for loop in loops]
+    accesses = [
+        Access(Kind.LOAD, steps_of(x.at[0], counters), x.dtype.itemsize) for x in exprs if x.op == "read"
     ]
-    vector = min([None, *candidates], key=lambda loop: _cost(loops, loop, lanes, exprs, sinks, heuristics))
-    if vector is None:
+    accesses += [
+        Access(
+            Kind.COMBINE if x.combine else Kind.STORE, steps_of(x.offset, counters), x.buffer.dtype.itemsize
+        )
+        for x in sinks
+    ]
+    profile = profile_of([loop.trips for loop in loops], lanes, operations_of(exprs, counters), accesses)
+    order = fastest(profile, target, may_interchange=not keep_order)
+    if order.vector is None:
         return Arrangement(tuple(loops), tuple(sinks), None, 1)
-    if not needs_no_interchange(vector):
-        loops = [*(loop for loop in loops if loop is not vector), vector]
-    trips = estimate(vector.trips)
-    # An axis that fits one vector moves outside the loops that sum over it, and so sums in a register.
-    while trips <= lanes and (depth := loops.index(vector)) and is_reduced(loops[depth - 1]):
-        loops[depth - 1 : depth + 1] = vector, loops[depth - 1]
-    # Make the block's rows the inner loop, so that a column sum is loaded and stored once per block.
-    outer = loops[: loops.index(vector)]
-    few = [x for x in outer if is_reduced(x) and estimate(x.trips) <= heuristics.max_interchanged_rows]
-    if few and not keep_order:
-        loops = [*(loop for loop in loops if loop is not few[0]), few[0]]
-    offsets = [*(sink.offset for sink in sinks), *(x.at[0] for x in exprs if x.op == "read")]
-    steps = [stride(offset, vector.counter) for offset in offsets]
-    strided = sum(isinstance(step, int) and abs(step) > 2 for step in steps)
-    if len(loops) == 1 and trips >= heuristics.min_records and strided >= heuristics.min_record_fields:
-        return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes, splits_lanes=True)
+    vector, trips = loops[order.vector], profile.trips[order.vector]
+    loops = [loops[position] for position in order.loops]
+    strided = sum(access.steps[order.vector] not in (-1, 0, 1, 2) for access in accesses)
+    splits_lanes = strided > 0 and _splits_lanes(math.prod(profile.trips), target)
+    interior = find_interior(exprs, counters, heuristics) if vector is loops[-1] else None
+    if trips < heuristics.min_split_vectors * lanes:
+        interior = None
+    code = sum(map(price, exprs)) + (lanes * strided if splits_lanes else 0)
     # With one loop and few lanes, nothing else hides the latency of a long chain of functions.
     slack = heuristics.narrow_interleaving_slack if len(loops) == 1 and lanes <= 4 else 1
     if (
-        trips >= heuristics.min_interleaved_vectors * lanes
+        not interior
+        and trips >= heuristics.min_interleaved_vectors * lanes
         and len(sinks) <= heuristics.max_interleaved_sinks * slack
-        and sum(map(price, exprs)) <= heuristics.max_interleaved_cost * target.registers * slack
+        and code <= heuristics.max_interleaved_cost * target.registers * slack
     ):
         lanes *= 2  # interleave two vectors, since independent dependency chains keep the processor busy
     while lanes >= 2 * trips and lanes > 2:
         lanes //= 2
-    return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes)
+    return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes, splits_lanes, interior)
+
+
+def _splits_lanes(iterations: int, target: Target) -> bool:
+    """Whether a strided access should take its lanes one at a time, rather than use a gather or a scatter."""
+    if not target.free_masks:  # there is no scatter instruction, and a gather is no faster
+        return True
+    is_faster = target.processor.insertion < target.processor.gather
+    return is_faster and iterations >= target.heuristics.min_lane_by_lane_iterations
 
 
 def _expressions(sinks: Sequence[Sink]) -> list[Expr]:
@@ -151,42 +161,12 @@ def _collapsed(loops: list[Range], sinks: list[Sink]) -> tuple[list[Range], list
         length = inner.stop
         if inner.start == 0 and all(a is not None and b is not None and a == b * length for a, b in steps):
             counter = Index(outer.counter.depth, outer.counter.extent * length)
+            multiple = outer.multiple * (length if isinstance(length, int) else 1)
             loops[depth : depth + 2] = [
-                Range(counter, outer.start * length, outer.stop * length, outer.trips * length)
+                Range(counter, outer.start * length, outer.stop * length, outer.trips * length, multiple)
             ]
             sinks = _substituted(sinks, {outer.counter: 0, inner.counter: counter})
     return loops, sinks
-
-
-def _cost(
-    loops: list[Range],
-    vector: Range | None,
-    lanes: int,
-    exprs: list[Expr],
-    sinks: Sequence[Sink],
-    heuristics: Heuristics,
-) -> float:
-    """The time of the nest with this vector axis, or with none."""
-    arithmetic = sum(price(expr) for expr in exprs if expr.free) + len(sinks)
-    others = volume(estimate(loop.trips) for loop in loops if loop is not vector)
-    assert isinstance(others, int)
-    if vector is None:
-        return others * arithmetic * heuristics.scalar_cost
-    stores = [stride(sink.offset, vector.counter) for sink in sinks]
-    for step, sink in zip(stores, sinks, strict=True):
-        # Two lanes could write one element. A scatter that combines can take its lanes in turn.
-        if (step in (0, None) and not sink.combine) or (step is None and len(loops) > 1):
-            return float("inf")
-    trips = estimate(vector.trips)
-    steps = [stride(expr.at[0], vector.counter) for expr in exprs if expr.op == "read"]
-    gathers = sum(
-        heuristics.paired_load_cost if step == 2 else min(lanes, trips) * heuristics.gather_cost
-        for step in steps
-        if step not in (0, 1)
-    )
-    scatters = sum(min(lanes, trips) * heuristics.scatter_cost for step in stores if step not in (0, 1))
-    reductions = heuristics.lane_reduction_cost * stores.count(0)
-    return others * (-(-trips // lanes) * (arithmetic + gathers + scatters) + reductions)
 
 
 def statements(nest: Arrangement) -> Statement:
@@ -220,13 +200,16 @@ def statements(nest: Arrangement) -> Statement:
     for depth, loop in reversed(list(enumerate(ranges))):
         lanes = nest.lanes if loop.counter is nest.vector else 1
         inner = Loop(
-            loop.counter, loop.start, loop.stop, tuple(body), lanes, lanes, splits_lanes=nest.splits_lanes
-        )
-        if depth == span_depth and span_start:
-            first, step = Symbol("span"), span_length * lanes
+            loop.counter, loop.start, loop.stop, tuple(body), lanes, lanes,
+            splits_lanes=nest.splits_lanes, has_no_tail=loop.multiple % lanes == 0,
+        )  # fmt: skip
+        is_spanned, first, step = depth == span_depth and span_start, Symbol("span"), span_length * lanes
+        if is_spanned:
             inner = replace(inner, start=first, stop=minimum(first + step, loop.stop))
-            inner = Loop(first, loop.start, loop.stop, (*span_start, inner, *span_end), step)
-        body = [*before[depth], inner, *after[depth]]
+        parts = split_at_borders(inner, nest.interior) if nest.interior and lanes > 1 else [inner]
+        if is_spanned:
+            parts = [Loop(first, loop.start, loop.stop, (*span_start, *parts, *span_end), step)]
+        body = [*before[depth], *parts, *after[depth]]
     return Scope(tuple(body))
 
 
@@ -260,7 +243,8 @@ def hoisted(nest: Arrangement) -> list[tuple[Expr, ...]]:
     levels = {
         expr: max((depths.get(loop, 0) for loop in expr.free), default=0) for expr in _expressions(nest.sinks)
     }
-    needed = [child for expr, level in levels.items() for child in expr.children if levels[child] < level]
+    needed = [x for x in lookups_in(sink.offset for sink in nest.sinks) if levels[x] < len(depths)]
+    needed += [child for expr, level in levels.items() for child in expr.children if levels[child] < level]
     # A product that is only summed is left to the accumulator, which fuses the multiply.
     roots = [s.value.args if s.combine == "add" and s.value.op == "mul" else [s.value] for s in nest.sinks]
     values = dict.fromkeys(itertools.chain(needed, *roots))

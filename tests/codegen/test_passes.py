@@ -28,7 +28,7 @@ from tests.fuzz.values import Builder
 from tests.helpers import assert_same, like, tune
 
 SMALL_IS_LARGE = {"cached_elements": 32, "expansion_factor": 2, "min_matmul_work": 64, "parallel_work": 128}
-SMALL_IS_LARGE |= {"min_panel_work": 200, "min_panel_reuse": 1}
+SMALL_IS_LARGE |= {"min_panel_work": 200, "min_panel_reuse": 1, "min_private_terms": 0, "min_planned_work": 0}
 
 
 def pairwise_kernel(x, w, table, rows):
@@ -59,7 +59,7 @@ def thin_points(x, w, table, rows):
     points = T.tanh(x @ w[:, :2])
     spread = T.exp(-((points[:, None] - points) ** 2).sum(2)).sum()
     average, _ = sg.foldl(lambda item, total: 0.5 * total + item, x[0], spread)
-    return average * table.argmax(), [x]
+    return average * table.argmax() + T.sum(w[table.argmax(1) % 12] ** 3), [x, w]
 
 
 MODELS = [pairwise_kernel, attention, recurrence, convolution, embedding, thin_points]

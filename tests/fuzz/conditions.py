@@ -37,12 +37,19 @@ _SHRUNK = {
     "one_pass_cost": 0,
     "far_bytes": 0,
     "unrolled_sort": 3,
+    "min_planned_work": 0,
+    "min_layout_gain": 0.8,
+    "min_short_rows": 4,
+    "min_private_terms": 0,
+    "min_split_elements": 0,
+    "min_split_vectors": 0,
+    "max_border_share": 0.5,
 }
 # These inline or store every stage for which the scheduler has the choice.
 _PLACEMENTS = {
     "free": {},
-    "inline": {"max_recomputed_cost": 1 << 60, "max_recomputations": 1 << 60},
-    "stored": {"max_inline_cost": -1, "load_cost": -1},
+    "inline": {"recomputation_bias": 1 << 60},
+    "stored": {"max_inline_cost": -1},
 }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 from symgraph_codegen.backends.llvm.abi import NATIVE, Hook, call_hook
 from symgraph_codegen.backends.llvm.builder import NULL, VOID, Iteration, Value
@@ -143,7 +144,7 @@ class KernelEmitter(ValueEmitter):
 
     def loop(self, loop: loops.Loop) -> None:
         length, lanes = loop.stop - loop.start, loop.lanes
-        if lanes == 1 or (isinstance(length, int) and length % lanes == 0):
+        if lanes == 1 or loop.has_no_tail or (isinstance(length, int) and length % lanes == 0):
             self._iterations(loop, loop.start, loop.stop, masked=False)
         elif (self.b.target.free_masks and not loop.splits_lanes) or (
             isinstance(length, int) and length < lanes
@@ -152,14 +153,16 @@ class KernelEmitter(ValueEmitter):
         else:
             tail = loop.start + length // lanes * lanes
             self._iterations(loop, loop.start, tail, masked=False)
-            self._iterations(loop, tail, loop.stop, masked=True)
+            # Under a mask that varies, each lane's access would be a branch, so take one lane at a time.
+            is_by_lane = loop.splits_lanes and not isinstance(length, int)
+            self._iterations(replace(loop, step=1) if is_by_lane else loop, tail, loop.stop, masked=True)
 
     def _iterations(self, loop: loops.Loop, start: Size, stop: Size, masked: bool) -> None:
         length = stop - start
         first, last, step = (x if isinstance(x, int) else self.size(x) for x in (start, stop, loop.step))
         if isinstance(length, int) and isinstance(step, int) and 0 < length <= step:
             with self.level():
-                self._body(loop, self.size(start), self.b.first_lanes(length, loop.lanes) if masked else None)
+                self._body(loop, self.size(start), length if masked else None)
             return
         inside = list(loops.walk(loop.body))
         reset = {s.register for s in inside if isinstance(s, loops.Reset)}
@@ -169,21 +172,25 @@ class KernelEmitter(ValueEmitter):
         # Offsets are already hoisted and shared, so strength reduction gains 1%, for a third of LLVM's time.
         with self.level(), self.b.loop(first, last, step, initial, is_opaque=True) as iteration:
             self.registers.update(zip(carried, iteration.carried, strict=True))
-            mask = self.b.first_lanes(self.b.sub(last, iteration.counter), loop.lanes) if masked else None
-            self._body(loop, iteration.counter, mask)
+            active = None if not masked else 1 if step == 1 else self.b.sub(last, iteration.counter)
+            self._body(loop, iteration.counter, active)
             iteration.carried = [self.registers[register] for register in carried]
             self._end_iteration(loop, iteration)
         self.registers.update(zip(carried, iteration.carried, strict=True))
 
-    def _body(self, loop: loops.Loop, counter: Value, mask: Value | None) -> None:
+    def _body(self, loop: loops.Loop, counter: Value, active: Value | int | None) -> None:
+        """`active` is how many lanes are inside the loop's range, or None if all are."""
         self.bind(loop.counter, counter)
-        outer = self.vector, self.lanes, self.mask, self.splits_lanes
+        outer = self.vector, self.lanes, self.mask, self.split_lanes
         if loop.lanes > 1:
             assert isinstance(loop.counter, Index)
-            self.vector, self.lanes, self.mask = loop.counter, loop.lanes, mask
-            self.splits_lanes = loop.splits_lanes and mask is None
+            self.vector, self.lanes = loop.counter, loop.lanes
+            self.mask = None if active is None else self.b.first_lanes(active, loop.lanes)
+            self.split_lanes = (
+                (active or loop.lanes) if loop.splits_lanes and not isinstance(active, Value) else 0
+            )
         self.statements(loop.body)
-        self.vector, self.lanes, self.mask, self.splits_lanes = outer
+        self.vector, self.lanes, self.mask, self.split_lanes = outer
 
     def _end_iteration(self, loop: loops.Loop, iteration: Iteration) -> None:
         """The emitter of `program` overrides this, to end a loop early."""

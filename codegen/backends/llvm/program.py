@@ -231,11 +231,11 @@ class _ProgramEmitter(KernelEmitter):
         super().loop(loop)
         self.stopped.pop()
 
-    def _body(self, loop: loops.Loop, counter: Value, mask: Value | None) -> None:
+    def _body(self, loop: loops.Loop, counter: Value, active: Value | int | None) -> None:
         before = self.flushing
         if isinstance(loop.counter, Symbol):
             self.b.set_item(self.frame_pointer, self.frame.word_of(loop.counter), counter)
-        super()._body(loop, counter, mask)
+        super()._body(loop, counter, active)
         self._set_flushing(before)
         self.flushing = before
 

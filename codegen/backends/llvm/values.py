@@ -49,7 +49,7 @@ class ValueEmitter:
         self.vector: Index | None = None
         self.lanes = 1
         self.mask: Value | None = None
-        self.splits_lanes = False
+        self.split_lanes = 0  # the lanes in use, if a strided access is to take them one at a time
         self.unchanged: dict[str, Value] = {}  # the address of each whole vector loaded since the last store
 
     @contextmanager
@@ -184,10 +184,12 @@ class ValueEmitter:
 
     def _lane_pointers(self, buffer: Buffer, offset: Size, step: Size | None) -> list[Value]:
         """Each lane's address, or none if the access is to be one instruction."""
-        if not (self.splits_lanes and isinstance(step, int) and step != 1):
+        if not self.split_lanes or step == 1:
             return []
+        if step is None:
+            return self._looked_up_pointers(buffer, offset)
         first, dtype = self.pointer(buffer, offset), _in_memory(buffer.dtype)
-        return [self.b.element(first, lane * step, dtype) for lane in range(self.lanes)]
+        return [self.b.element(first, self.size(lane * step), dtype) for lane in range(self.split_lanes)]
 
     def _step(self, offset: Size) -> Size | None:
         return 0 if self.vector is None else stride(offset, self.vector)
@@ -210,10 +212,17 @@ class ValueEmitter:
             even = b.shuffle(wanted, unwanted, [k // 2 + k % 2 * self.lanes for k in range(2 * self.lanes)])
             pairs = b.load(self.pointer(buffer, offset), dtype, 2 * self.lanes, even)
             value = b.shuffle(pairs, pairs, range(0, 2 * self.lanes, 2))
-        elif not when and (pointers := self._lane_pointers(buffer, offset, step)):
-            value = self._load_each_lane(pointers, dtype)
+        elif step in (-1, 2) and not (mask or self.mask):
+            value = self._shuffled(buffer, offset, step == 2)
         elif step is None and (pair := _pair_around(buffer, offset)) is not None:
             value = self._half_of_pair(buffer, *pair, mask or self.mask, when)
+        elif pointers := self._lane_pointers(buffer, offset, step):
+            if when:
+                pointers = [b.select(b.lane(when, n), x, self.frame_pointer) for n, x in enumerate(pointers)]
+            value = self._load_each_lane(pointers, dtype)
+        elif step == 1 and when and when.lanes == 1 and not self.mask:
+            pointer = b.select(when, self.pointer(buffer, offset), self._stack_words(self.lanes))
+            value = b.load(pointer, dtype, self.lanes)
         elif step is None and not (mask or self.mask or b.target.has_fast_gathers):
             value = self._load_each_lane(self._looked_up_pointers(buffer, offset), dtype)
         else:
@@ -227,17 +236,33 @@ class ValueEmitter:
                 self.unchanged[value.ref] = pointer
         return cast(b, value, BOOL) if buffer.dtype == BOOL else value
 
+    def _shuffled(self, buffer: Buffer, offset: Size, skips: bool) -> Value:
+        """Every other element if `skips`, and otherwise elements in reverse. Nothing further is read."""
+        b, lanes, dtype = self.b, self.lanes, _in_memory(buffer.dtype)
+        if not skips:
+            backwards = b.load(self.pointer(buffer, offset - (lanes - 1)), dtype, lanes)
+            return b.shuffle(backwards, backwards, range(lanes)[::-1])
+        low, high = (b.load(self.pointer(buffer, offset + x), dtype, lanes) for x in (0, lanes - 1))
+        return b.shuffle(low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+
+    def _stack_words(self, count: int) -> Value:
+        return self._hoisted(("stack", count), 0, lambda: self.b.emit(f"alloca [{count} x i64]", POINTER))
+
     def _looked_up_pointers(self, buffer: Buffer, offset: Size) -> list[Value]:
         """Each lane's address. LLVM then loads each index as a scalar, and keeps it out of the vectors."""
         start, dtype = self.pointer(buffer, 0), _in_memory(buffer.dtype)
-        return [self.b.element(start, self._in_lane(lane, offset), dtype) for lane in range(self.lanes)]
+        lanes = range(self.split_lanes or self.lanes)
+        return [self.b.element(start, self._in_lane(lane, offset), dtype) for lane in lanes]
 
     def _in_lane(self, lane: int, size: Size) -> Value:
         """An offset in one lane. An index leaves its vector before it is widened or scaled."""
         if not (isinstance(size, Poly) and size.lookups and self.vector in size.free):
             return self.b.lane(self.each_lane(size), lane)
         if not isinstance(size, Lookup):
-            return self._combine(size, self._operands(size, partial(self._in_lane, lane)))
+            if (size, lane) not in self.known:
+                operands = self._operands(size, partial(self._in_lane, lane))
+                self._remember((size, lane), self._combine(size, operands), -1)
+            return self.known[size, lane]
         narrow = size.expr.args[0] if size.expr.op == "cast" else size.expr
         b, vector, key = self.b, self.expr(narrow), (narrow, "lane", lane)
         if key not in self.known:
@@ -248,7 +273,7 @@ class ValueEmitter:
         return self.known[key]
 
     def _load_each_lane(self, pointers: Sequence[Value], dtype: DType) -> Value:
-        value = Value("poison", dtype, self.lanes)
+        value = Value("poison" if len(pointers) == self.lanes else "zeroinitializer", dtype, self.lanes)
         for lane, pointer in enumerate(pointers):
             value = self.b.emit(
                 f"insertelement {value}, {self.b.load(pointer, dtype)}, i64 {lane}", dtype, self.lanes
@@ -305,7 +330,7 @@ class ValueEmitter:
         pointers = self._looked_up_pointers(buffer, offset)
         self.unchanged.clear()
         for lane, pointer in enumerate(pointers):
-            with b.when(b.lane(self.mask, lane)) if self.mask else nullcontext():
+            with b.when(b.lane(self.mask, lane)) if self.mask and not self.split_lanes else nullcontext():
                 old = cast(b, b.load(pointer, dtype), buffer.dtype)
                 b.store(pointer, cast(b, INSTRUCTIONS[combine](b, old, b.lane(value, lane)), dtype))
 
@@ -354,9 +379,7 @@ class ValueEmitter:
         if lanes == 1:
             return b.call(function, INT64, *words)
         # Taking a lane by a variable position goes through memory anyway, so do that once.
-        spill = self._hoisted(
-            ("spill", lanes, len(words)), 0, lambda: b.emit(f"alloca [{lanes * len(words)} x i64]", POINTER)
-        )
+        spill = self._stack_words(lanes * len(words))
         for n, word in enumerate(words):
             b.store(b.element(spill, n * lanes), b.splat(word, lanes))
         count: Value | int = lanes

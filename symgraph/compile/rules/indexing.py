@@ -26,8 +26,8 @@ from symgraph.ops.indexing import (
 from symgraph.ops.sorting import ArgSort, ArgTopK
 from symgraph.ops.views import DimShuffle, Iota, SpecifyShape
 from symgraph_codegen.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, SAFE_ADDITIONS, UINT64
-from symgraph_codegen.ir.expr import Expr, as_index, const, select, undefined, value_of
-from symgraph_codegen.ir.sizes import Size, flatten, indices, volume
+from symgraph_codegen.ir.expr import Expr, Rewriter, as_index, const, select, undefined, value_of
+from symgraph_codegen.ir.sizes import Index, Size, flatten, indices, lookups_in, volume
 from symgraph_codegen.ir.stages import Stage, copy_of, elementwise, loops_of, through_views
 
 
@@ -121,9 +121,14 @@ def _positions(
             positions.append(as_index(index))
         else:
             wrapped = select(index < 0, index + value_of(length), index)
-            conditions.append(wrapped.cast(UINT64) < value_of(length).cast(UINT64))
+            is_inside = wrapped.cast(UINT64) < value_of(length).cast(UINT64)
             if key not in lowering.helpers:
-                lowering.helpers[key] = lowering.check(node, common, conditions[-1], index, problem)
+                lowering.helpers[key] = lowering.check(node, common, is_inside, index, problem)
+            if isinstance(length, int) and length > 0:
+                # Element 0 stands in until the check fails, so the access needs no mask and need not wait.
+                positions.append(as_index(select(is_inside, wrapped, 0)))
+                continue
+            conditions.append(is_inside)
             positions.append(as_index(wrapped))
         checks.append(lowering.helpers[key])
     return _Positions((*at[: op.axis], *positions, *at[after:]), tuple(checks), conditions, tuple(awaited))
@@ -180,13 +185,42 @@ def _totals(lowering: Lowering, node: Variable, shape: At, terms: Sequence[_Term
     )
 
 
+def _ignored_loops(term: _Term, indexed: slice) -> set[Index]:
+    """The loops over whole axes of the result on which the values do not depend."""
+    whole = set(loops_of(term.position[: indexed.start] + term.position[indexed.stop :]))
+    return whole - through_views(term.body).free
+
+
+def _without(term: _Term, loops: set[Index]) -> _Term:
+    first = Rewriter(dict.fromkeys(loops, 0))
+    return term._replace(at=first.sizes(term.at), position=first.sizes(term.position), body=first(term.body))
+
+
 @lowers(Scatter)
 def _scatter(lowering: Lowering, op: Scatter, node: Variable, at: At) -> Expr | Stage:
     base, term = lowering.stages[node.inputs[0]], _term(lowering, op, node, node.inputs[1:])
+    indexed = slice(op.axis, op.axis + len(node.inputs) - 2)
+    is_one_place = all(x.ndim == 0 for x in node.inputs[2:]) and not lookups_in(term.position)
+    if (
+        is_one_place and (fill := through_views(base.load(at))).op == "const"
+    ):  # a select fuses with its readers
+        others = (
+            at[: indexed.start] + at[indexed.stop :],
+            base.shape[: indexed.start] + base.shape[indexed.stop :],
+        )
+        value = lowering.broadcast_load(node.inputs[1], *others).cast(base.dtype)
+        pairs = zip(at[indexed], term.position[indexed], strict=True)
+        is_inside = reduce(Expr.__and__, (value_of(x).apply("eq", value_of(y)) for x, y in pairs))
+        return select(is_inside, value if op.overwrite else fill + value, fill)
     if is_zeros(node.inputs[0]) and not op.overwrite and may_repeat(node.inputs[2:]):
-        places = volume(base.shape[op.axis :][: len(node.inputs) - 2])
-        totals = _totals(lowering, node, base.shape, [term], places)
-        return totals if totals.dtype == dtype_of(node) else totals.load(at).cast(dtype_of(node))
+        places = volume(base.shape[indexed])
+        # Where the values are the same along a whole axis, as in a mask of selected rows, so are the totals.
+        ignored = _ignored_loops(term, indexed)
+        shape = [1 if x in ignored else size for x, size in zip(term.position, base.shape, strict=True)]
+        totals = _totals(lowering, node, tuple(shape), [_without(term, ignored)], places)
+        return (
+            totals if totals.dtype == dtype_of(node) and not ignored else totals.load(at).cast(dtype_of(node))
+        )
     result = _scattered(copy_of(base), [term], "last" if op.overwrite else "add")
     return replace(result, name="", origin="")
 

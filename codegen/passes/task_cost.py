@@ -1,0 +1,86 @@
+"""The estimated time of tasks that share a nest, before their arrays have addresses."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from symgraph_codegen.ir.expr import postorder
+from symgraph_codegen.ir.sizes import Index, Size, estimate, lookups_in
+from symgraph_codegen.ir.stages import Stage
+from symgraph_codegen.passes.cost import is_thin
+from symgraph_codegen.passes.nest_cost import (
+    Access,
+    Kind,
+    Steps,
+    fastest,
+    lanes_for,
+    operations_of,
+    profile_of,
+    steps_of,
+)
+from symgraph_codegen.passes.tasks import Task
+from symgraph_codegen.target import Target
+
+Layouts: TypeAlias = Mapping[Stage, tuple[int, ...]]  # axes, slowest first; missing or empty means C order
+
+_TYPICAL_BLOCK = 32  # rows; the real number depends on the group that the tasks join
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    vector: Index | None
+
+
+def nest_overhead(target: Target) -> float:
+    """The wait between two nests, while a store reaches the load that needs it."""
+    return 3 * target.processor.latency
+
+
+class NestModel:
+    """Tasks with the same loops, which can be priced in any layouts of the stages that they use."""
+
+    def __init__(self, tasks: Sequence[Task], target: Target) -> None:
+        self.loops, self.row, self.target = tasks[0].loops, tasks[0].row, target
+        exprs = postorder(x for task in tasks for at, value in task.writes for x in (value, *lookups_in(at)))
+        self.operations, self.lanes = operations_of(exprs, self.loops), lanes_for(exprs, target)
+        own = {task.stage for task in tasks if not task.is_commit}  # these are passed on in registers
+        accesses = [(Kind.LOAD, x.source, x.at) for x in exprs if x.op == "load" and x.source not in own]
+        for task in tasks:
+            kind = Kind.STORE if task.combine in (None, "last") or task.along is not None else Kind.COMBINE
+            accesses += [(kind, task.stage, at) for at, _ in task.writes]
+        # For each access, the steps of the loops along each axis.
+        self.accesses = [(kind, x, [steps_of(y, self.loops) for y in at]) for kind, x, at in accesses]
+        self.stages = {stage for _, stage, _ in accesses}
+        self.reads_positions = any(x.op == "index" and x.free for x in exprs)
+        # Vectors go no further out than the innermost wide loop, so tasks over one space agree and can fuse.
+        wide = (n for n, x in enumerate(self.loops) if not is_thin(x.extent, tasks[0].stage.dtype, target))
+        self.first_vector = max(wide, default=0)
+
+    def fastest(self, layouts: Layouts) -> Estimate:
+        loops = self.loops
+        accesses = [
+            Access(kind, self._steps(stage, along, layouts.get(stage, ())), stage.dtype.itemsize)
+            for kind, stage, along in self.accesses
+        ]
+        trips: list[Size] = [loop.extent for loop in loops]
+        # Where a loop continues the one inside it, the two are collapsed into that one.
+        for n in () if self.reads_positions else range(len(loops) - 1):
+            length = estimate(trips[n + 1])
+            if all((x := a.steps[n + 1]) is not None and a.steps[n] == x * length for a in accesses):
+                trips[n : n + 2] = 1, trips[n] * trips[n + 1]
+        blocks = 1.0
+        if self.row in loops and (rows := estimate(trips[row := loops.index(self.row)])) > _TYPICAL_BLOCK:
+            trips[row], blocks = _TYPICAL_BLOCK, rows / _TYPICAL_BLOCK
+        order = fastest(
+            profile_of(trips, self.lanes, self.operations, accesses), self.target, self.first_vector
+        )
+        cycles = order.cycles * blocks + (nest_overhead(self.target) if loops else 0)
+        return Estimate(cycles, None if order.vector is None else loops[order.vector])
+
+    def _steps(self, stage: Stage, along: list[Steps], layout: tuple[int, ...]) -> Steps:
+        steps: Steps = (0,) * len(self.loops)
+        length = 1
+        for axis in reversed(layout or range(len(along))):
+            pairs = zip(steps, along[axis], strict=True)
+            steps = tuple(None if x is None or y is None else x + y * length for x, y in pairs)
+            length *= estimate(stage.shape[axis])
+        return steps
