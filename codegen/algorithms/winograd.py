@@ -68,7 +68,8 @@ class Part(NamedTuple, Generic[T]):
     width: T
     rows: T  # of the result, without its padding
     columns: T
-    channels: T
+    groups: T
+    channels: T  # these two are of one group
     outputs: T
     is_flipped: T
     first_tile: T
@@ -92,7 +93,7 @@ class Winograd(Algorithm):
     """Takes the two tensors other than `gives`, in the order of image, filters and result.
 
     The image and the result have their channels last, and are padded with zeros to whole tiles. The filters
-    are (outputs, channels, *window). When they are wanted, each of `splits` gives one term of their sum.
+    are (groups, outputs, channels, *window). When they are wanted, each of `splits` gives a term of their sum.
     """
 
     gives: int
@@ -101,7 +102,8 @@ class Winograd(Algorithm):
     counts: tuple[Size, ...]  # the same of the result
     window: tuple[int, ...]
     strides: tuple[int, ...]
-    channels: int
+    groups: int
+    channels: int  # these two are of one group
     outputs: int
     is_flipped: bool = False  # the given filters hold their taps in reverse
 
@@ -131,21 +133,21 @@ class Winograd(Algorithm):
         transformed = (self.channels + self.outputs) * tiles + pairs
         own = self.products * (pairs * tiles + heuristics.winograd_transform_cost * transformed)
         return (
-            direct >= heuristics.min_winograd_work
+            direct * self.groups >= heuristics.min_winograd_work
             and min(self.channels, self.outputs) >= heuristics.min_winograd_channels
             and self.products <= heuristics.max_winograd_products
             and own <= heuristics.max_winograd_share * direct
         )
 
     def work(self, *shapes: tuple[Size, ...]) -> Size:
-        return self.tiles * self.products * self.channels * self.outputs
+        return self.tiles * self.products * self.groups * self.channels * self.outputs
 
     def parts(self, heuristics: Any, *shapes: tuple[Size, ...]) -> Size:
-        return self.splits(heuristics) * volume(self._channel_parts(heuristics))
+        return self.splits(heuristics) * self._parts_of_split(heuristics)
 
     def splits(self, heuristics: Heuristics) -> Size:
         """Into how many parts the tiles are divided. An even number keeps two threads busy to the end."""
-        others, (fewest, most) = estimate(volume(self._channel_parts(heuristics))), heuristics.winograd_split
+        others, (fewest, most) = self._parts_of_split(heuristics), heuristics.winograd_split
         each = min(max(estimate(self.tiles) * others // heuristics.winograd_parts, fewest), most)
         count = minimum(self.tiles // (2 * each) * 2, self._bands)
         if self.gives == FILTERS:
@@ -161,7 +163,9 @@ class Winograd(Algorithm):
         most = heuristics.winograd_channels
         counts = [round(self.channels / most), round(self.outputs / most)]
         if self.gives == IMAGE:  # with few images, only its channels can keep the threads busy
-            counts[0] = max(counts[0], heuristics.min_batch_items // max(estimate(self.batch), 1))
+            counts[0] = max(
+                counts[0], heuristics.min_batch_items // max(estimate(self.batch * self.groups), 1)
+            )
         channels, outputs = (
             min(-(-extent // (max(count, 1) * _LINE)) * _LINE, extent)
             for extent, count in zip((self.channels, self.outputs), counts, strict=True)
@@ -175,6 +179,9 @@ class Winograd(Algorithm):
             1 if self.gives == RESULT else -(-self.channels // channels),
             1 if self.gives == IMAGE else -(-self.outputs // outputs),
         )
+
+    def _parts_of_split(self, heuristics: Heuristics) -> int:
+        return self.groups * math.prod(self._channel_parts(heuristics))
 
     def _tile_block(self, heuristics: Heuristics) -> int:
         """Filters that take several blocks are transformed again for each block of tiles, so that is long."""
@@ -194,7 +201,8 @@ class Winograd(Algorithm):
         heuristics, wanted = code.heuristics, arrays[2]
         (channel_parts, output_parts), splits = self._channel_parts(heuristics), self.splits(heuristics)
         (channels, outputs), tiles = self._channel_blocks(heuristics), self._tile_block(heuristics)
-        split = 0 if splits == 1 else code.part // (channel_parts * output_parts)
+        split = 0 if splits == 1 else code.part // self._parts_of_split(heuristics)
+        group = code.part // (channel_parts * output_parts) % self.groups
         bands = [n * self._bands // splits for n in (split, split + 1)]
         (first, first_direct), (stop, stop_direct) = map(self._first_tiles, bands)
         area = volume(self.padded_lengths) if self.gives == IMAGE else 0
@@ -204,14 +212,20 @@ class Winograd(Algorithm):
         pitches = [round_up(size, 2 * _LINE) + _LINE for size in sizes]
         (height, width), (rows, columns) = self.padded_lengths, self.counts
         part = Part[Size](
-            *(height, width, rows, columns, self.channels, self.outputs, int(self.is_flipped)),
+            *(height, width, rows, columns, self.groups, self.channels, self.outputs, int(self.is_flipped)),
             *(first, stop, first_direct, stop_direct, bands[0] * area, bands[1] * area),
             code.part // output_parts % channel_parts * channels,
             code.part % output_parts * outputs,
             *(tiles, channels, outputs, pitches[IMAGE], pitches[FILTERS], pitches[RESULT]),
         )
         tensors = list(arrays[:2])
-        tensors.insert(self.gives, wanted.part((split, 0, 0, 0, 0), ()) if self.gives == FILTERS else wanted)
+        tensors.insert(self.gives, wanted)
+        term = split if self.gives == FILTERS else 0
+        filters = (term * self.groups + group) * self.outputs * self.channels * math.prod(self.window)
+        starts = (group * self.channels, filters, group * self.outputs)
+        tensors = [
+            Array(code, x.memory, [0]).part(start, ()) for x, start in zip(tensors, starts, strict=True)
+        ]
         scratch = [code.array("planes", wanted.dtype, self.products * pitch) for pitch in pitches]
         scratch.append(code.array("taps", wanted.dtype, channels, outputs, *self.window))
         is_ragged = int(any(n % _LINE for n in (self.channels, self.outputs)))

@@ -65,7 +65,7 @@ def test_the_products_of_a_tile_are_exact_and_stay_within_each_window(width, str
     ("image", "filters", "options"),
     [
         ((3, 32, 8, 6), (16, 32, 3, 3), {"border_mode": 1, "filter_flip": False}),
-        ((5, 37, 9, 8), (35, 37, 3, 3), {}),
+        ((5, 74, 9, 8), (70, 37, 3, 3), {"num_groups": 2}),
         ((2, 3, 12, 11), (21, 3, 5, 2), {"subsample": (2, 1), "border_mode": (1, 0)}),
     ],
 )

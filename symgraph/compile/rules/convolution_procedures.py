@@ -29,18 +29,18 @@ class Convolution:
         self.window = tuple(window)
 
     def by_winograd(self, at: At) -> Expr | None:
-        op, batch, channels, outputs = self.op, self.batch, self.channels, self.outputs
-        if self.dtype.name != "float32" or self.groups != 1 or op.dilations != (1, 1):
+        op, batch, groups, channels, outputs = self.op, self.batch, self.groups, self.channels, self.outputs
+        if self.dtype.name != "float32" or op.dilations != (1, 1):
             return None
         conv = Winograd(
-            op.gives, batch, self.lengths, self.counts, self.window, op.strides, channels, outputs
+            op.gives, batch, self.lengths, self.counts, self.window, op.strides, groups, channels, outputs
         )
         if not conv.pays(self.heuristics):
             return None
         shapes = {
-            IMAGE: (batch, *conv.padded_lengths, 1, channels),
-            FILTERS: (conv.splits(self.heuristics), outputs, channels, *self.window),
-            RESULT: (batch, *(2 * n for n in conv.grid), 1, outputs),
+            IMAGE: (batch, *conv.padded_lengths, groups, channels),
+            FILTERS: (conv.splits(self.heuristics), groups, outputs, channels, *self.window),
+            RESULT: (batch, *(2 * n for n in conv.grid), groups, outputs),
         }
         inputs = []
         for role, stage in self.given.items():
@@ -55,14 +55,14 @@ class Convolution:
         result = self._result(conv, inputs, shapes[op.gives])
         if op.gives != FILTERS:
             return result.load(at)
-        _, *k, c, o = at
-        return self._total(result).load([o, c, *k])
+        g, *k, c, o = at
+        return self._total(result).load([g, o, c, *k])
 
     def _as_users_keep_filters(self, is_flipped: bool) -> Stage:
-        o, c, *k = indices(shape := (self.outputs, self.channels, *self.window))
+        g, o, c, *k = indices(shape := (self.groups, self.outputs, self.channels, *self.window))
         taps = [width - 1 - i for width, i in zip(self.window, k, strict=True)] if is_flipped else k
         return elementwise(
-            f"{self.name}_filters", shape, self.given[FILTERS].load([0, *taps, c, o]), self.origin
+            f"{self.name}_filters", shape, self.given[FILTERS].load([g, *taps, c, o]), self.origin
         )
 
     def by_planes(self, at: At) -> Expr | None:

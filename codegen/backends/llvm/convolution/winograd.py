@@ -210,7 +210,8 @@ class _Driver:
         row = b.select(self.gives[IMAGE], columns, b.mul(self.taps, columns))
         is_flipped = b.compare(part.is_flipped, "ne", 0)
         first_tap = b.select(is_flipped, b.mul(b.sub(self.taps, 1), tap), 0)
-        across = self._choose(role, part.channels, b.select(is_flipped, b.sub(0, tap), tap), part.outputs)
+        pixel = b.mul(part.groups, b.select(role[IMAGE], part.channels, part.outputs))
+        across = b.select(role[FILTERS], b.select(is_flipped, b.sub(0, tap), tap), pixel)
         even_rows, even_columns = (b.op("and", b.add(n, 1), -2) for n in (part.rows, part.columns))
         down = b.mul(across, self._choose(role, part.width, given["window_width"], even_columns))
         steps = [b.mul(self.side, b.select(role[IMAGE], given[f"stride_{x}"], 1)) for x in ("across", "down")]
@@ -276,8 +277,9 @@ class _Driver:
     def _clear_image(self) -> None:
         b, part, lanes = self.b, self.part, self.b.target.lanes(FLOAT32)
         count = b.min(b.sub(part.channels, part.first_channel), part.channel_block)
+        pitch = b.mul(part.groups, part.channels)
         with b.loop(part.first_pixel, part.stop_pixel) as pixel, b.loop(0, count, lanes) as column:
-            offset = b.add(b.add(b.mul(pixel.counter, part.channels), part.first_channel), column.counter)
+            offset = b.add(b.add(b.mul(pixel.counter, pitch), part.first_channel), column.counter)
             place, zeros = (
                 b.element(self.given["image"], offset, FLOAT32),
                 b.splat(constant(0, FLOAT32), lanes),
