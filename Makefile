@@ -23,6 +23,7 @@ bench: .venv-pymc/jax.installed .venv/tsne.installed .venv-peers/installed
 	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python --pytensor .venv-pymc/bin/python --details $(ARGS)
 	$(BIN)/python -m benchmarks.solvers --peers .venv-peers/bin/python
 	$(BIN)/python -m benchmarks.nets --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.neighbours
 	$(BIN)/python -m benchmarks.transforms
 	$(BIN)/python -m benchmarks.jit
 	.venv-pymc/bin/python -m benchmarks.pymc

@@ -23,6 +23,14 @@ class Heuristics:
     max_size_expansions: int = 4  # in simplifying nested maxima; each can double the number of operands
     max_run_time_atoms: int = 8  # a run-time length with more gets a symbol, so that polynomials stay small
 
+    # Rewriting a graph once its sizes are known
+    min_sparsity: int = 4  # a value is computed in part if it is over this many times as long as the part
+    min_one_hot: int = 16  # a shorter one-hot axis is multiplied faster than it is gathered or scattered
+    min_sorted_per_pick: int = 16  # elements of a sorted row for each one that is read, to make it a top-k
+    min_saved_work: int = 1 << 16  # multiply-adds, for a product to be reordered or to skip its zeros
+    moved_element_cost: int = 8  # of reading or writing an element of a product, in multiply-adds
+    max_unmasked_cost: int = 120  # of computing an element that a mask drops; compacting costs about as much
+
     # Lowering
     max_fused_pieces: int = 4  # a fused concatenation tests every piece at every element
     dense_update_factor: int = 2  # a table with at most this many rows for each index is updated whole

@@ -21,7 +21,7 @@ _lock, _traces = Lock(), 0  # how many traces, on all threads, need the hash
 
 def _checked_hash(x: Variable) -> int:
     frame = sys._getframe(1)
-    is_lookup = (frame.f_code.co_filename, frame.f_lineno) in _lines.get()
+    is_lookup = Origin(frame.f_code.co_filename, frame.f_lineno) in _lines.get()
     if is_lookup and x.ndim == 0 and not isinstance(x, SharedVariable):
         raise symbolic_error(
             f"{x} is symbolic, and has no value to look up in a set or a dict",

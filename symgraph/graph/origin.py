@@ -20,6 +20,7 @@ def is_ours(file: str) -> bool:
 class Origin(NamedTuple):
     file: str
     line: int
+    is_derivative: bool = False  # the node is not the user's own: `grad` made it for one on that line
 
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}"

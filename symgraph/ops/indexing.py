@@ -324,6 +324,19 @@ class AddTotals(Indexed):
         return x + totals
 
 
+class LastOccurrence(Op):
+    """LastOccurrence(keys, limit): for each key, the last position of a vector that holds the same one.
+
+    The keys are from 0 to limit - 1, or else a check fails elsewhere. Only rewrites make this op.
+    """
+
+    size_inputs = slice(1, None)
+
+    def evaluate(self, *values: Array) -> Any:
+        _, from_end, groups = np.unique(values[0][::-1], return_index=True, return_inverse=True)
+        return len(groups) - 1 - from_end[groups][::-1]
+
+
 class Subtensor(Identity):
     """Marks its input as one `x[key]`, built by `depth` nodes, so that `set_subtensor` can find `x`."""
 

@@ -12,7 +12,7 @@ from symgraph.ops.views import filled_like
 from symgraph.rewrites.engine import rewrite
 from symgraph.rewrites.patterns import number, other_than
 
-_LARGEST_UNROLLED_POWER = 8  # each multiplication adds half an ulp
+LARGEST_UNROLLED_POWER = 8  # each multiplication adds half an ulp
 
 
 @rewrite(*ROWS.values())
@@ -142,7 +142,7 @@ def constant_power(out: Variable) -> Variable | None:
     if k in (-1.5, -0.5, 1.5):  # these have the same sign and limit at -0.0 and -inf as at 0.0 and inf
         root = ops.Sqrt(ops.Switch(ops.Eq(x, -math.inf), math.inf, x + 0))
         return root * abs(x) if k > 0 else 1 / root if k == -0.5 else 1 / root / abs(x)
-    if k is None or not abs(k) <= _LARGEST_UNROLLED_POWER or k != int(k) or (k < 0 and x.dtype not in FLOATS):
+    if k is None or not abs(k) <= LARGEST_UNROLLED_POWER or k != int(k) or (k < 0 and x.dtype not in FLOATS):
         return None
     if k in (0, 1):
         return x if k else filled_like(1, x)

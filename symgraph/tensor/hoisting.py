@@ -4,14 +4,17 @@ This happens as the loop is built, so that its gradient gains too.
 """
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from symgraph.graph.traversal import rebuild, substitute, toposort
 from symgraph.graph.variable import Batched, Variable
+from symgraph.ops.base import added
 from symgraph.ops.bodies import dependents, gains_from_batching
 from symgraph.ops.indexing import Gather
 from symgraph.ops.inference import inputs_read, is_size_arithmetic
+from symgraph.ops.reductions import Dot
 from symgraph.ops.scalar import Log, Log1p, Neg
-from symgraph.ops.views import Shape
+from symgraph.ops.views import Concatenate, Shape, sizes_of
 from symgraph.rewrites.commuting import through_copies
 from symgraph.rewrites.engine import Phase, apply_rules
 from symgraph.rewrites.stability import past_one
@@ -30,6 +33,7 @@ def hoist_from_step(
     sources, items = [step, *items, *carries], dict(items)
     # Work that a branch or an early stop would skip must stay in the step: it may be an index out of bounds.
     if not may_stop and not any(x.op and x.op.is_lazy for x in dependents(toposort(results), sources)):
+        results = _with_joins_split(steps, sources, items, results)
         results = _with_batched_work(steps, sources, items, results)
     order = toposort(results)
     varying = dependents(order, [*sources, *items])
@@ -40,6 +44,49 @@ def hoist_from_step(
         return (is_logarithm and _logarithm_taken_outside(new, items, outer)) or new
 
     return items, rebuild(results, stabilised)
+
+
+def _with_joins_split(
+    steps: Variable, sources: Sequence[Variable], items: dict[Variable, Variable], results: Sequence[Variable]
+) -> list[Variable]:
+    """concatenate([x, h]) @ w = x @ w[:n] + h @ w[n:]. If `x` reads no carry, its product can be hoisted."""
+    order = toposort(results)
+    if not any(isinstance(x.op, Concatenate) for x in order):
+        return list(results)
+    varying, of_items = dependents(order, sources), set(items)
+    for x in order:
+        if x not in varying or x.op is None or not x.op.folds or x.op.sets_sizes:
+            continue
+        has_one_shape = varying.isdisjoint(x.op.size_operands(x.inputs))
+        if has_one_shape and all(y in of_items or y not in varying for y in x.inputs):
+            of_items.add(x)
+
+    def split(old: Variable, new: Variable) -> Variable:
+        if not (
+            isinstance(old.op, Dot)
+            and old in varying
+            and gains_from_batching(old, lambda y: y not in varying)
+        ):
+            return new
+        position = int(old.inputs[1] in varying)
+        joined, matrix = old.inputs[position], old.inputs[1 - position]
+        if joined.op != Concatenate(joined.ndim - 1) or joined in of_items:
+            return new
+        first, last = (
+            list(takewhile(of_items.__contains__, xs)) for xs in (joined.inputs, joined.inputs[::-1])
+        )
+        if not (first or last):
+            return new
+        leaves = {x: Batched(whole, True) for x, whole in items.items()}
+        length = added([sizes_of(x.value)[-1] for x in Batching(steps).run(leaves, first or last)])
+        count, cut = (len(first), length) if first else (-len(last), sizes_of(matrix)[position] - length)
+        pieces, terms = new.inputs[position].inputs, []
+        for xs, rows in [(pieces[:count], slice(cut)), (pieces[count:], slice(cut, None))]:
+            x = joined.op(*xs) if len(xs) > 1 else xs[0]
+            terms.append(old.op(matrix[:, rows], x) if position else old.op(x, matrix[rows]))
+        return added(terms)
+
+    return rebuild(results, split)
 
 
 def _with_batched_work(

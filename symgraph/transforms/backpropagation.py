@@ -34,7 +34,7 @@ class Backpropagation:
         for node, active in reversed(nodes.items()):
             branch, given = cotangents.gathered(active)
             if given:
-                with inheriting(node.origin):
+                with inheriting(node.origin._replace(is_derivative=True)):
                     parts = node.vjp([given.get(y) for y in node.outputs], self)
                     for x, part in zip(node.inputs, parts, strict=True):
                         if part and self.wants(x) and x not in self.fixed:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
 from symgraph.graph.traversal import leaves
+from symgraph.ops.reductions import Dot
 from symgraph.ops.views import SumTo
 from tests.fuzz.conditions import LAYOUTS, Conditions
 from tests.fuzz.steps import program
@@ -115,6 +116,8 @@ class Case:
             self.first_sums = rounding.sums
         actual = self._run(f, call)
         error = next((x for x in (actual, expected) if isinstance(x, Exception)), None)
+        if error is None and rounding.may_skip_zeros:
+            return
         if error is None:
             for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
                 name = f"result {position}"
@@ -153,8 +156,14 @@ class Rounding:
         self.largest, self.precision = 1.0, _TOLERANCES["float64"]
 
     sums = frozenset()  # the gradients of broadcasts that added floats
+    may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
 
     def __call__(self, node, inputs, value):
+        if isinstance(node.op, Dot):
+            pairs = (inputs, inputs[::-1])
+            self.may_skip_zeros |= any(
+                2 * np.count_nonzero(x) <= x.size and not np.isfinite(y).all() for x, y in pairs
+            )
         if value.dtype.kind == "f":
             self.precision = max(self.precision, _TOLERANCES[value.dtype.name])
             if isinstance(node.op, SumTo) and value.size < inputs[0].size:

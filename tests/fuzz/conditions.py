@@ -44,6 +44,11 @@ _SHRUNK = {
     "min_split_elements": 0,
     "min_split_vectors": 0,
     "max_border_share": 0.5,
+    "min_sparsity": 2,
+    "min_one_hot": 2,
+    "min_sorted_per_pick": 2,
+    "min_saved_work": 0,
+    "moved_element_cost": 0,
 }
 # These inline or store every stage for which the scheduler has the choice.
 _PLACEMENTS = {

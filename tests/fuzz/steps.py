@@ -12,6 +12,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.ops import scalar, special
 from symgraph.ops.elemwise import ROWS, Kind, MaskedCotangent
+from tests.fuzz import spellings
 from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
 
 MAX_STEPS = 60
@@ -529,6 +530,7 @@ STEPS = [
     *(differentiate, pairwise, reduce, arithmetic, differentiate, discrete, cast, join, pairwise, smooth),
     *(anywhere, order, convolve, random, arithmetic, product, factorise, call_out, compare, compare),
     *(through_complex, factorise, jacobian),
+    *spellings.STEPS,
 ]
 BITWISE_INNER_STEPS = [
     arithmetic,
@@ -580,7 +582,9 @@ def program(b, most_steps=MAX_STEPS):
 
 
 def _next_value(b, cell, last):
-    kind = b.pick(["descend", "other", "scatter", "mirror", "resize"])
+    kind = b.pick(["descend", "other", "scatter", "mirror", "resize", "rows"])
+    if kind == "rows":
+        return spellings.changed_rows(b, cell)
     if kind == "descend" and cell.is_float and b.is_wide:
         return b.apply(lambda w, g: w - 0.1 * g, cell, b.partner(cell, cell.dtype))
     if kind == "descend" and cell.is_float and last.is_float:

@@ -3,6 +3,7 @@ import pytest
 from symgraph.compile import lowering, rules  # noqa: F401  (it registers them)
 from symgraph.graph.traversal import toposort
 from symgraph.ops.collective import AllReduce
+from symgraph.ops.indexing import LastOccurrence
 from symgraph.ops.outlined import Outlined
 from symgraph.rewrites import optimize
 from tests.export.calling import needs_linker
@@ -31,7 +32,8 @@ def test_the_transforms_of_random_programs_agree_with_each_other():
 
 
 def rules_not_reached():
-    kinds = set(lowering._RULES) - {AllReduce, Outlined}  # one needs other processes, and one an optimiser
+    # These need other processes, an optimiser, and the sizes of a call.
+    kinds = set(lowering._RULES) - {AllReduce, Outlined, LastOccurrence}
 
     def note_ops(case):
         for x in toposort([*case.results, *optimize(case.results)]):

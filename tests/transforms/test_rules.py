@@ -117,7 +117,7 @@ def test_each_op_has_a_batch_rule_or_a_reason_for_a_loop():
     looped = {x.__name__ for x in kinds_of_op() if x.batch is Op.batch and x.batched is Op.batched}
     in_python = {"Print", "ArrayCall", "FindPattern", "PoissonQuantile"}
     of_sizes = {"Iota", "AtMost", "TruePositions"}  # the driver loops over all that reads a mapped size
-    made_by_rewrites = {"AddTotals"}
+    made_by_rewrites = {"AddTotals", "LastOccurrence"}
     solvers = {"Macro", "Solver", "_Implicit", "Root", "FixedPoint"}  # each row takes its own steps
     assert looped == in_python | of_sizes | made_by_rewrites | solvers
 

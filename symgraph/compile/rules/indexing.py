@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from symgraph.compile.lowering import At, Lowering, dtype_of, lowers
 from symgraph.graph.sizes import UNKNOWN, RuleError
-from symgraph.graph.variable import Constant, Variable
+from symgraph.graph.variable import Constant, Op, Variable
 from symgraph.ops.base import Cast
 from symgraph.ops.elemwise import ROWS
 from symgraph.ops.indexing import (
@@ -16,6 +16,7 @@ from symgraph.ops.indexing import (
     Gather,
     InBounds,
     Indexed,
+    LastOccurrence,
     Pad,
     Scatter,
     Slice,
@@ -60,7 +61,7 @@ def _limit_of(lowering: Lowering, index: Variable) -> Size | None:
     if isinstance(index.op, InBounds):
         limit: Size = lowering.operands[index.inputs[1]].value
         return limit
-    if isinstance(index.op, Iota):
+    if isinstance(index.op, Iota | LastOccurrence):
         return lowering.shape(index)[0]
     return lowering.shape(index.inputs[0])[-1] if type(index.op) in (ArgSort, ArgTopK) else None
 
@@ -264,6 +265,15 @@ def _place_numbers(term: _Term, indexed: slice, shape: At) -> _Term:
     items = slice(indexed.start, len(term.at) - (len(shape) - indexed.stop))
     place = value_of(flatten(term.position[indexed], shape[indexed]))
     return term._replace(at=term.at[items], position=(term.number,), body=place)
+
+
+@lowers(LastOccurrence)
+def _last_occurrence(lowering: Lowering, op: Op, node: Variable, at: At) -> Expr:
+    """The keys are clipped, since this may run before their bounds are checked."""
+    keys, limit = node.inputs[0], lowering.operands[node.inputs[1]].value
+    key = lowering.load(keys, at).apply("minimum", value_of(limit - 1)).apply("maximum", 0)
+    clipped = elementwise(f"{lowering.name(node)}_places", lowering.shape(node), key, str(node.origin))
+    return _last_with_same_key(lowering, clipped, limit).load(at)
 
 
 def _last_with_same_key(lowering: Lowering, keys: Stage, limit: Size) -> Stage:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from symgraph.compile.lowering import At, Lowering, dtype_of, lowers
+from symgraph.graph.sizes import padded
 from symgraph.graph.variable import Op, Variable
 from symgraph.ops import cumulative, reductions
+from symgraph.ops.scalar import Mul
 from symgraph_codegen.dtypes import INT32, INT64
 from symgraph_codegen.ir.expr import Expr, as_index, const, select, undefined, value_of
 from symgraph_codegen.ir.sizes import flatten, indices, volume
-from symgraph_codegen.ir.stages import Fold, Stage, annotate, elementwise, folded, loops_of
+from symgraph_codegen.ir.stages import Fold, Stage, annotate, elementwise, folded, inline, loops_of
 
 
 def reduction(body: Expr, at: At, shape: At, axes: Sequence[int], combine: str) -> Stage:
@@ -21,14 +23,23 @@ def reduction(body: Expr, at: At, shape: At, axes: Sequence[int], combine: str) 
 @lowers(reductions.Sum, cumulative.Prod)
 def _sum(lowering: Lowering, op: reductions.Reduction, node: Variable, _: At) -> Stage:
     shape = lowering.shape(node.inputs[0])
-    at = indices(shape)
+    at, terms = indices(shape), lowering.stages[node.inputs[0]]
+    if not isinstance(op, reductions.Sum):
+        return reduction(terms.load(at), at, shape, op.axes, "mul")
+    # A matmul that is written with broadcasting gets the stage of a Dot, so the scheduler can recognise it.
+    is_matmul = node.inputs[0].op is Mul and _is_matmul(node.inputs[0], op.axes, lowering)
     return reduction(
-        lowering.load(node.inputs[0], at),
-        at,
-        shape,
-        op.axes,
-        "add" if isinstance(op, reductions.Sum) else "mul",
+        inline(terms, terms.load(at)) if is_matmul else terms.load(at), at, shape, op.axes, "add"
     )
+
+
+def _is_matmul(product: Variable, summed: Sequence[int], lowering: Lowering) -> bool:
+    """Whether both factors have the summed axes, and each lacks an axis of the other."""
+    left, right = (
+        {axis for axis, size in enumerate(padded(lowering.shape(x), product.ndim)) if size != 1}
+        for x in product.inputs
+    )
+    return bool(left - right and right - left) and left & right >= set(summed)
 
 
 def _extreme_of(lowering: Lowering, x: Stage, axes: tuple[int, ...], combine: str) -> Stage:

@@ -3,18 +3,29 @@
 from collections.abc import Mapping, Sequence
 
 from symgraph.compile.runtime_sizes import RuntimeSizes
-from symgraph.compile.sized import broadcasts, selections
+from symgraph.compile.sized import broadcasts, one_hot, powers, selections
+from symgraph.compile.sized.chains import with_chains_reordered
 from symgraph.compile.sized.local import simplified
+from symgraph.compile.sized.masks import with_masks_as_selects
+from symgraph.compile.sized.merging import with_backward_passes_merged
+from symgraph.compile.sized.parts import with_only_parts_computed
 from symgraph.compile.sized.shapes import Graph, Shapes
+from symgraph.compile.sized.slices import with_pieces_joined
+from symgraph.compile.sized.sparse import with_zeros_skipped
 from symgraph.compile.sized.zeros import without_added_zeros
 from symgraph.graph.sizes import Operand
 from symgraph.graph.variable import Variable
 
-__all__ = ["broadcasts", "rewrite_for_sizes", "selections"]
+__all__ = ["broadcasts", "one_hot", "powers", "rewrite_for_sizes", "selections"]
 
 # Each gives the new results, or None if it found nothing to do.
 PASSES = [
+    with_masks_as_selects,
+    with_pieces_joined,
+    with_zeros_skipped,
+    with_only_parts_computed,
     without_added_zeros,
+    with_backward_passes_merged,
 ]
 
 
@@ -30,4 +41,4 @@ def rewrite_for_sizes(
     for rewrite in PASSES:
         if (changed := rewrite(graph)) is not None:
             graph = Graph(simplified(changed, shapes), cells, shapes)
-    return graph.results
+    return with_chains_reordered(graph) or graph.results

@@ -122,6 +122,14 @@ def shuffle_of_broadcast(op: Op, out: Variable, shapes: Shapes) -> Variable | No
     return shapes.broadcast(op(with_rank(source, x.ndim)) if source.ndim else source, out)
 
 
+@sized(DimShuffle)
+def transpose_of_sum(op: DimShuffle, out: Variable, shapes: Shapes) -> Variable | None:
+    """(x.T + y).T = x + y.T, which leaves a gradient's matmuls as terms of one sum."""
+    (x,) = out.inputs
+    is_turned = x.op is Add and op.order == (1, 0) and any(y.op == op for y in x.inputs)
+    return applied(Add, *map(op, x.inputs)) if is_turned and all(y.ndim == 2 for y in x.inputs) else None
+
+
 @sized(Max)
 def maximum_of_broadcast(op: Max, out: Variable, shapes: Shapes) -> Variable | None:
     """max(broadcast(x)) = broadcast(max(x)), if there is something to take it of."""
@@ -155,7 +163,8 @@ def one_item_of_a_few(op: Scatter, out: Variable, shapes: Shapes) -> Variable | 
     """The gradient of x[:, 0] is a select, which fuses with its readers, if the axis is short."""
     zeros, values, index, *others = out.inputs
     length, place = shapes[out][op.axis], number(index)
-    is_short = isinstance(length, int) and length <= shapes.heuristics.short_loop
+    longest = shapes.heuristics.short_loop if out.dtype == "bool" else shapes.heuristics.max_fused_pieces
+    is_short = isinstance(length, int) and length <= longest
     if others or place is None or not (is_short and -length <= place < length and is_sparse(out)):
         return None
     if out.dtype == "bool":  # as a constant, since a mask that selects a column selects a part of every row

@@ -76,6 +76,10 @@ class Shapes:
             return x.operand.value
         return size_value(x, [Operand((), self._values[y]) for y in x.inputs], self.sizes)
 
+    def is_few(self, count: Dim, length: Dim) -> bool:
+        """Whether `count` positions are a small part of `length`. For symbols, it leaves a guard."""
+        return self.sizes.surely_at_most(count * self.heuristics.min_sparsity + 1, length)
+
     def canonical_length(self, size: Dim) -> Variable | None:
         """A constant for a literal, or the length of a leaf's axis. Neither keeps another node alive."""
         if isinstance(size, int):

@@ -1,0 +1,50 @@
+"""Powers whose exponents are a constant array of small integers, as polynomial features have."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from symgraph.compile.sized.local import sized
+from symgraph.compile.sized.shapes import Shapes, applied, number_like
+from symgraph.graph.variable import FLOATS, Array, Constant, Op, Variable, constant
+from symgraph.ops.base import Cast
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.scalar import Div, Mul, Pow, Sqr, Switch
+from symgraph.ops.views import DimShuffle, Iota
+from symgraph.rewrites.algebra import LARGEST_UNROLLED_POWER
+
+_MAX_EXPONENTS = 4096
+
+
+@sized(Elemwise)
+def small_whole_powers(op: Op, out: Variable, shapes: Shapes) -> Variable | None:
+    """x ** [0, 1, 2, 3] multiplies the squares of x that each exponent's bits select."""
+    if op is not Pow or out.dtype not in FLOATS or not out.inputs[1].ndim:
+        return None
+    x, exponents = out.inputs[0], _constant_value(out.inputs[1], shapes)
+    if exponents is None or not (np.abs(exponents) <= LARGEST_UNROLLED_POWER).all() or (exponents % 1).any():
+        return None
+    one, sizes = number_like(1, x), np.abs(exponents).astype(int)
+    square = applied(Switch, constant(exponents < 0), applied(Div, one, x), x) if (exponents < 0).any() else x
+    factors = []
+    for bit in range(max(int(sizes.max(initial=0)).bit_length(), 1)):
+        factors.append(applied(Switch, constant(sizes >> bit & 1 == 1), square, one))
+        square = applied(Sqr, square)
+    return reduce(partial(applied, Mul), factors)
+
+
+def _constant_value(x: Variable, shapes: Shapes, depth: int = 6) -> Array | None:
+    """The value of a small array that is made from constants, as `arange(4) - 1` is."""
+    if not all(isinstance(size, int) for size in shapes[x]) or np.prod(shapes[x]) > _MAX_EXPONENTS:
+        return None
+    if isinstance(x, Constant):
+        return x.data
+    if not (
+        depth and x.owner and isinstance(x.op, Elemwise | Cast | DimShuffle | Iota) and shapes.are_known(x)
+    ):
+        return None
+    values = [_constant_value(y, shapes, depth - 1) for y in x.inputs]
+    if x.op.may_fail(x.owner) or any(y is None for y in values):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(x.op.evaluate(*(y for y in values if y is not None)), x.dtype)
