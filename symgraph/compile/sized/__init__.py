@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from symgraph.compile.runtime_sizes import RuntimeSizes
 from symgraph.compile.sized import broadcasts, one_hot, powers, selections
 from symgraph.compile.sized.chains import with_chains_reordered
+from symgraph.compile.sized.laziness import with_shared_checks_lazy
 from symgraph.compile.sized.local import simplified
 from symgraph.compile.sized.masks import with_masks_as_selects
 from symgraph.compile.sized.merging import with_backward_passes_merged
@@ -26,6 +27,7 @@ PASSES = [
     with_only_parts_computed,
     without_added_zeros,
     with_backward_passes_merged,
+    with_shared_checks_lazy,
 ]
 
 
