@@ -1,7 +1,7 @@
 """Keeping a check lazy when several branches of `ifelse` share it.
 
 A node runs in the innermost branch that holds all its uses. So `x[i]`, read by two separate `ifelse`s, would
-run even if neither takes its branch, and raise for an `i` that both had ruled out. It gets a branch of its own.
+run even if neither takes its branch, and raise for an `i` that both ruled out. It gets a branch of its own.
 """
 
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ def with_shared_checks_lazy(graph: Graph) -> list[Variable] | None:
         if len(branches) > 1 and x.owner and x.owner.op.may_fail(x.owner) and x.dtype not in COMPLEX
     }
     # A condition that needs such a node cannot be tested before it.
-    late = dependents(graph.order, shared)
+    late = dependents(graph.order, list(shared))
     tests = {
         x: reduce(Or, map(_is_taken, branches))
         for x, branches in shared.items()
