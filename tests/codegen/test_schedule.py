@@ -214,6 +214,20 @@ def test_unsigned_indices_are_checked_first_so_that_no_load_is_masked(rng, dtype
         f(table, rows)
 
 
+@pytest.mark.parametrize("bound", [199, 200])
+def test_unsigned_indices_that_are_clipped_to_the_table_need_no_check(rng, bound):
+    arrays = rng.standard_normal((200, 2), "float32"), rng.integers(250, size=(70, 19), dtype="uint8")
+    f = compiled(lambda W, rows: [y := (W[T.minimum(rows, bound)] ** 2).sum(2), T.grad(y.sum(), W)], *arrays)
+    if bound == 200:
+        with pytest.raises(IndexError, match="200"):
+            f(*arrays)
+        return
+    table, rows = arrays[0], np.minimum(arrays[1], bound)
+    uses = np.bincount(rows.ravel(), minlength=200).astype("float32")
+    assert_same(f(*arrays), [(table[rows] ** 2).sum(2), 2 * table * uses[:, None]], slack=10)
+    assert not find(loops.Fail, loop_tree(f))
+
+
 def test_an_elementwise_update_needs_no_scratch():
     W, velocity = sg.shared(np.ones((500, 500))), sg.shared(np.ones((500, 500)))
     f = sg.function([], updates={W: W + velocity, velocity: 0.5 * velocity - W})

@@ -263,14 +263,23 @@ class ValueEmitter:
                 operands = self._operands(size, partial(self._in_lane, lane))
                 self._remember((size, lane), self._combine(size, operands), -1)
             return self.known[size, lane]
-        narrow = size.expr.args[0] if size.expr.op == "cast" else size.expr
-        b, vector, key = self.b, self.expr(narrow), (narrow, "lane", lane)
-        if key not in self.known:
-            address = self.unchanged.get(vector.ref)  # loading a lane again is faster than extracting it
-            dtype = narrow.dtype
-            value = b.load(b.element(address, lane, dtype), dtype) if address else b.lane(vector, lane)
-            self._remember(key, cast(b, value, INT64), -1)
-        return self.known[key]
+        return self._lane_of(size.expr, lane)
+
+    def _lane_of(self, index: Expr, lane: int) -> Value:
+        """Loading a lane again, and widening or clipping it as a scalar, is faster than extracting it."""
+        b, key = self.b, (index, "lane", lane)
+        if key in self.known:
+            return self.known[key]
+        if index.op == "cast" and index.dtype == INT64 and _is_clipped_read(narrow := index.args[0]):
+            parts = (cast(b, self._lane_of(x, lane), index.dtype) for x in narrow.args)
+            value = INSTRUCTIONS["minimum"](b, *parts)
+        elif index.op == "cast":
+            value = cast(b, self._lane_of(index.args[0], lane), index.dtype)
+        elif address := self.unchanged.get((vector := self.expr(index)).ref):
+            value = b.load(b.element(address, lane, index.dtype), index.dtype)
+        else:
+            value = b.lane(vector, lane)
+        return self._remember(key, value, -1)
 
     def _load_each_lane(self, pointers: Sequence[Value], dtype: DType) -> Value:
         value = Value("poison" if len(pointers) == self.lanes else "zeroinitializer", dtype, self.lanes)
@@ -407,6 +416,16 @@ class ValueEmitter:
         assert isinstance(step, int)
         gap = self.b.convert("trunc", self.b.max(self.b.min(self.size(right - left), 256), -256), INT32)
         return INSTRUCTIONS[expr.op](self.b, sequence([step * lane for lane in range(self.lanes)]), gap)
+
+
+def _is_clipped_read(x: Expr) -> bool:
+    """Whether it is the lesser of an element and a constant, in a dtype that widens to int64 with no loss."""
+    return (
+        x.op == "minimum"
+        and x.dtype.bits < 64
+        and not x.is_float
+        and [y.op for y in x.args] == ["read", "const"]
+    )
 
 
 def _pair_around(buffer: Buffer, offset: Size) -> tuple[Size, int] | None:

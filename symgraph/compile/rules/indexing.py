@@ -24,12 +24,15 @@ from symgraph.ops.indexing import (
     may_repeat,
     out_of_bounds,
 )
+from symgraph.ops.scalar import Minimum
 from symgraph.ops.sorting import ArgSort, ArgTopK
 from symgraph.ops.views import DimShuffle, Iota, SpecifyShape
 from symgraph_codegen.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, SAFE_ADDITIONS, UINT64
 from symgraph_codegen.ir.expr import Expr, Rewriter, as_index, const, select, undefined, value_of
 from symgraph_codegen.ir.sizes import Index, Size, flatten, indices, lookups_in, volume
 from symgraph_codegen.ir.stages import Stage, copy_of, elementwise, loops_of, through_views
+
+_NARROW_UNSIGNED = ("uint8", "uint16", "uint32")
 
 
 @lowers(Slice)
@@ -70,9 +73,21 @@ def _as_unsigned(index: Variable, element: Expr) -> Expr | None:
     """This element of `index` in the dtype that it was widened from, if that is unsigned."""
     while isinstance(index.op, DimShuffle | Slice | SpecifyShape):
         index = index.inputs[0]
-    if index.op != Cast("int64") or index.inputs[0].dtype not in ("uint8", "uint16", "uint32"):
+    if index.op != Cast("int64") or index.inputs[0].dtype not in _NARROW_UNSIGNED:
         return None
     return element.cast(dtype_of(index.inputs[0]))
+
+
+def _clipped(lowering: Lowering, index: Variable, length: Size, at: At, shape: At) -> Expr | None:
+    """An element of `minimum(unsigned, constant)`, if that surely lies within `length`."""
+    if index.op != Cast("int64") or index.inputs[0].op is not Minimum:
+        return None
+    (narrow,), (x, bound) = index.inputs, index.inputs[0].inputs
+    if not (x.dtype == narrow.dtype and x.dtype in _NARROW_UNSIGNED and isinstance(bound, Constant)):
+        return None
+    if bound.ndim or not lowering.sizes.surely_at_most(int(bound.data) + 1, length):
+        return None
+    return lowering.broadcast_load(x, at, shape).apply("minimum", int(bound.data)).cast(INT64)
 
 
 def _check_largest(
@@ -112,6 +127,9 @@ def _positions(
         index = lowering.broadcast_load(x, common, common_shape)
         if (limit := _limit_of(lowering, x)) is not None and sizes.surely_at_most(limit, length):
             positions.append(as_index(through_views(index)))
+            continue
+        if (clipped := _clipped(lowering, x, length, common, common_shape)) is not None:
+            positions.append(as_index(clipped))
             continue
         # A gather and its gradient's scatter need only one check between them.
         key, problem = (x, length, common_shape, lowering.when), partial(out_of_bounds, axis=axis)
