@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from symgraph.manifold.arrays import Array, row_blocks
+from symgraph.manifold.arrays import Array, row_blocks, segments
 from symgraph.manifold.neighbors import Neighbors
 
 _TOLERANCE = 1e-6  # of the entropy
@@ -17,11 +17,20 @@ _BEYOND_REACH = 1e30
 # Intel CPUs are slow on subnormal numbers. These bounds keep the weights, P and the products of P normal.
 _LARGEST_EXPONENT = 100.0
 _NEGLIGIBLE = 1e-12  # of a row's sum
-_BANDS, _NARROWEST_BAND = 12, 20_000
+_BANDS, _NARROWEST_BAND = 12, 100_000  # of the rows of P, which is made a band at a time to save memory
+_SEGMENT = 32  # neighbours: whole vectors, yet little padding for a row of about 130
+
+
+class Segments(NamedTuple):
+    """The rows of a sparse matrix, cut into segments of one length and padded with zeros."""
+
+    owners: Array  # the row of each segment
+    columns: Array
+    values: Array
 
 
 class Joint(NamedTuple):
-    matrix: Any  # P, dense or sparse
+    matrix: Array | Segments  # P
     places: Array  # for each row of the data, its row and column in `matrix`
 
 
@@ -92,23 +101,23 @@ def sparse_joint(blocks: Iterable[Neighbors], size: int, perplexity: float) -> J
     for span in row_blocks(size, count):
         columns[span] = places[columns[span]]
     starts = np.arange(0, values.size + 1, count, dtype=index)
-    return Joint(
-        _plus_transpose(sparse.csr_array((values.ravel(), columns.ravel(), starts), (size, size))), places
-    )
+    half = sparse.csr_array((values.ravel(), columns.ravel(), starts), (size, size))
+    height = max(-(-size // _BANDS), _NARROWEST_BAND)
+    bands = [half[top : top + height] + half[:, top : top + height].T for top in range(0, size, height)]
+    del half, columns, values
+    return Joint(segmented(bands), places)
 
 
-def _plus_transpose(half: Any) -> Any:
-    """A band of rows at a time, since the whole transpose would take as much memory again."""
-    size, band = half.shape[0], max(-(-half.shape[0] // _BANDS), _NARROWEST_BAND)
-    if band >= size:
-        return half + half.T
-    # Pages that stay unused take no memory.
-    values, columns = np.empty(2 * half.nnz, "float32"), np.empty(2 * half.nnz, half.indices.dtype)
-    starts = np.zeros_like(half.indptr)
-    for first in range(0, size, band):
-        rows = slice(first, first + band)
-        part = half[rows] + half[:, rows].T
-        starts[first + 1 : first + band + 1] = starts[first] + part.indptr[1:]
-        span = slice(starts[first], starts[first] + part.nnz)
-        values[span], columns[span] = part.data, part.indices
-    return sparse.csr_array((values[: starts[-1]], columns[: starts[-1]], starts), half.shape)
+def segmented(bands: list[Any]) -> Segments:
+    """The matrix that has these CSR matrices as its rows. The list is emptied, which frees each in turn."""
+    index = "uint16" if bands[0].shape[1] <= 1 << 16 else "uint32"  # a step is bound by reading these
+    shape = (sum(np.sum(-(-np.diff(band.indptr) // _SEGMENT)) for band in bands), _SEGMENT)
+    owners, columns, values = np.empty(shape[0], index), np.zeros(shape, index), np.zeros(shape, "float32")
+    top, span = 0, slice(0)
+    while bands:
+        band = bands.pop(0)
+        rows, is_filled = segments(np.diff(band.indptr), _SEGMENT)
+        span = slice(span.stop, span.stop + len(rows))
+        owners[span], columns[span][is_filled], values[span][is_filled] = top + rows, band.indices, band.data
+        top += band.shape[0]
+    return Segments(owners, columns, values)

@@ -36,7 +36,7 @@ class Schedule:
 class Descent:
     def __init__(self, joint: Joint, start: Array, approximation: Grid | Tree | None, mode: str) -> None:
         """With no `approximation`, the repulsion is exact."""
-        dimensions, self._places = start.shape[1], joint.places
+        self._places = joint.places
         self.points = points = sg.shared(start[np.argsort(joint.places)].astype("float32"), "Y")
         self.velocity = sg.shared(np.zeros(start.shape, "float32"), "velocity")
         self.gains = sg.shared(np.ones(start.shape, "float32"), "gains")
@@ -44,7 +44,7 @@ class Descent:
         self.rate = sg.shared(np.float32(0), "rate")
         self._entropy = entropy(joint.matrix)
 
-        loss = pull = attraction(points, joint.matrix, dimensions)
+        loss = pull = attraction(points, joint.matrix, *start.shape)
         self.repulsion = approximation and Repulsion(points, approximation, mode)
         push: sg.Variable
         if self.repulsion:

@@ -45,13 +45,16 @@ class ExactSearch:
 
     def among(self, candidates: Array | None, queries: Array) -> tuple[Array, Array]:
         """The search of these rows of the data, or of all."""
-        chosen = slice(None) if candidates is None else candidates
+
+        def chosen(rows: Array) -> Array:
+            return rows if candidates is None else rows.take(candidates, axis=0)
+
         points = self.frame(queries, "float32")
-        rows, squares = _nearest(points, self.points[chosen], self.count, self.mode)
+        rows, squares = _nearest(points, chosen(self.points), self.count, self.mode)
         # Tight clusters far from the centre, and data dwarfed by an outlier, are beyond float32.
         doubtful = squares.max(axis=1) <= _FLOAT32_RESOLUTION * squared_norms(points) + 1e-25
         if doubtful.any():
-            points, others = (self.frame(x, "float64") for x in (queries[doubtful], self.data[chosen]))
+            points, others = (self.frame(x, "float64") for x in (queries[doubtful], chosen(self.data)))
             rows[doubtful], squares[doubtful] = _nearest(points, others, self.count, self.mode)
         return rows if candidates is None else candidates[rows], squares
 

@@ -45,8 +45,8 @@ def needed_bytes(method: str, data: Any, dimensions: int, perplexity: float, ang
     """The peak of a fit, beyond the data themselves."""
     size, features = data.shape
     copies = 24 * data.nnz if sparse.issparse(data) else 8 * size * features
-    # Each neighbour is 8 bytes, and about 1.5 times that in P. P is held twice while it is cut into segments.
-    affinities = 4 * size * size if method == "exact" else 26 * size * neighbor_count(size, perplexity)
+    # Each neighbour is 8 bytes in P's half, and up to twice that in P.
+    affinities = 4 * size * size if method == "exact" else 24 * size * neighbor_count(size, perplexity)
     lists = size * list_length(size, dimensions, angle) / 4 if method == "barnes_hut" else 0
     return int(copies + affinities + lists + 200 * size * dimensions)
 

@@ -1,17 +1,15 @@
 """The loss, KL(P || Q), in its two parts: sum(P * -log(kernel)) attracts, and log(sum(kernel)) repels."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.gradient import disconnected_grad, grad_scale
-from symgraph.manifold.arrays import Array, row_blocks, segments
+from symgraph.manifold.affinities import Segments
+from symgraph.manifold.arrays import Array
 
-_SEGMENT = 32  # neighbours: whole vectors, yet little padding for a row of about 130
 # Subtracting each point's pair with itself is faster than masking it, but a small map's Z can be far below n.
 _MOST_TO_MASK = 1000
 
@@ -60,12 +58,18 @@ def over_pairs(total: Callable[[sg.Variable, sg.Variable], sg.Variable], points:
     return total(grad_scale(points, 2), disconnected_grad(points))
 
 
-def attraction(points: sg.Variable, joint: Any, dimensions: int) -> sg.Variable:
+def clipped(indices: sg.Variable, length: int) -> sg.Variable:
+    """Unsigned indices, in a form that spares each call a pass to check that they are below `length`."""
+    return T.minimum(indices, length - 1)
+
+
+def attraction(points: sg.Variable, joint: Array | Segments, size: int, dimensions: int) -> sg.Variable:
     """`joint` is P, dense or sparse."""
-    if not sparse.issparse(joint):
+    if not isinstance(joint, Segments):
         P = sg.shared(joint, "P", borrow=True)
         return over_pairs(lambda a, b: T.sum(P * surprise(squared_distances(a, b), dimensions)), points)
-    owners, partners, P = (sg.shared(array, borrow=True) for array in _segments(joint))
+    owners, partners = (clipped(sg.shared(x, borrow=True), size) for x in (joint.owners, joint.columns))
+    P = sg.shared(joint.values, "P", borrow=True)
     return over_pairs(
         lambda a, b: T.sum(P * surprise(squared_distances(a[owners], b[partners]), dimensions)), points
     )
@@ -93,23 +97,8 @@ def _with_gradient_of(whole: sg.Variable, value: sg.Variable) -> sg.Variable:
     return T.add(disconnected_grad(value), whole - disconnected_grad(whole))
 
 
-def entropy(joint: Any) -> float:
+def entropy(joint: Array | Segments) -> float:
     """The part of the divergence that the map cannot change."""
-    values = joint.data if sparse.issparse(joint) else joint.ravel()
+    values = (joint.values if isinstance(joint, Segments) else joint).ravel()
     blocks = (values[start : start + (1 << 16)] for start in range(0, len(values), 1 << 16))
     return -sum(float(np.sum(p * np.log(np.maximum(p, 1e-37)), dtype="float64")) for p in blocks)
-
-
-def _segments(joint: Any) -> tuple[Array, Array, Array]:
-    """The rows of a sparse matrix, cut to one length: each piece's row, its columns and its values."""
-    lengths = np.diff(joint.indptr)
-    index = "uint16" if len(lengths) <= 1 << 16 else "uint32"  # a step is bound by reading these
-    shape = (np.sum(-(-lengths // _SEGMENT)), _SEGMENT)
-    owners, columns, values = np.empty(shape[0], index), np.zeros(shape, index), np.zeros(shape, "float32")
-    span = slice(0)
-    for rows in row_blocks(len(lengths), lengths.max()):
-        own, is_filled = segments(lengths[rows], _SEGMENT)
-        span, entries = slice(span.stop, span.stop + len(own)), slice(*joint.indptr[[rows.start, rows.stop]])
-        owners[span] = own + rows.start
-        columns[span][is_filled], values[span][is_filled] = joint.indices[entries], joint.data[entries]
-    return owners, columns, values

@@ -16,7 +16,7 @@ import symgraph.tensor as T
 from symgraph.cores import thread_count
 from symgraph.gradient import disconnected_grad
 from symgraph.manifold.arrays import Array, segments
-from symgraph.manifold.objective import kernel, over_pairs, squared_distances, without_own_pairs
+from symgraph.manifold.objective import clipped, kernel, over_pairs, squared_distances, without_own_pairs
 
 MAX_DIMENSIONS = 3  # in more, few cells are far enough away
 _LEAF = 64  # points
@@ -67,17 +67,19 @@ class Tree:
         counts = np.diff(self._bounds, axis=0)[0].astype("float32")
         masses, shares = sg.shared(counts, "masses"), sg.shared(1 / np.maximum(counts, 1)[:, None], "shares")
         # `order` starts with a spare point, so that each cell's sum is the difference of two running sums.
-        running = T.cumsum(disconnected_grad(points)[self.order].astype("float64"), axis=0)
-        ends = running[sg.shared(self._bounds, "bounds")]
+        running = T.cumsum(
+            disconnected_grad(points)[clipped(self.order, self.size)].astype("float64"), axis=0
+        )
+        ends = running[clipped(sg.shared(self._bounds, "bounds"), self.size + 1)]
         centres = (ends[1] - ends[0]).astype("float32") * shares
+        members = clipped(self.order[1:], self.size)
+        owners, partners = clipped(self.owners, self._padded // _LEAF), clipped(self.partners, len(counts))
 
         def total(moving: sg.Variable, _: sg.Variable) -> sg.Variable:
             is_point = T.arange(self._padded)[:, None] < self.size
-            leaves = T.switch(is_point, moving[self.order[1:]], _NOWHERE).reshape(
-                (-1, _LEAF, self.dimensions)
-            )
-            squares = squared_distances(leaves[self.owners], centres[self.partners][:, None])
-            return T.sum(masses[self.partners][:, None] * kernel(squares, self.dimensions))
+            leaves = T.switch(is_point, moving[members], _NOWHERE).reshape((-1, _LEAF, self.dimensions))
+            squares = squared_distances(leaves[owners], centres[partners][:, None])
+            return T.sum(masses[partners][:, None] * kernel(squares, self.dimensions))
 
         return without_own_pairs(over_pairs(total, points), self.size)
 

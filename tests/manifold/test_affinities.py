@@ -30,8 +30,10 @@ def brute_force(distances, count):
 def joint(space, perplexity):
     size = space.data.shape[0]
     blocks = space.nearest_others(neighbor_count(size, perplexity))
-    matrix, places = sparse_joint(blocks, size, perplexity)
-    return matrix.toarray()[np.ix_(places, places)]
+    (owners, columns, values), places = sparse_joint(blocks, size, perplexity)
+    matrix = np.zeros((size, size))
+    np.add.at(matrix, (owners[:, None], columns), values)
+    return matrix[np.ix_(places, places)]
 
 
 def error(ours, theirs):

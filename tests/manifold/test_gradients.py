@@ -9,7 +9,7 @@ from sklearn.manifold._t_sne import _kl_divergence
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.manifold import grid, objective, tree
-from symgraph.manifold.affinities import Joint, sparse_joint
+from symgraph.manifold.affinities import Joint, segmented, sparse_joint
 from symgraph.manifold.descent import Descent, Schedule
 from symgraph.manifold.neighbors import Space
 from symgraph.manifold.starts import starting_map
@@ -23,7 +23,8 @@ def random_joint(rng, size):
 
 
 def descent_of(P, Y, approximation=None, mode="llvm"):
-    return Descent(Joint(P.astype("float32"), np.arange(len(Y))), Y, approximation, mode)
+    matrix = segmented([P]) if sparse.issparse(P) else P.astype("float32")
+    return Descent(Joint(matrix, np.arange(len(Y))), Y, approximation, mode)
 
 
 def clusters(rng, size, dimensions):
