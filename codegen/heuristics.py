@@ -48,6 +48,7 @@ class Heuristics:
     max_inline_cost: int = 400  # of all copies in one reader; bounds code size along a chain
     max_inlined_formula: int = 6  # steps of an outlined formula; a call would cost more than these
     max_recomputed_scalar_cost: int = 24  # of a scalar that each reader computes, outside its loops
+    max_masked_copy_cost: int = 4  # of a matmul's operand that is made a block at a time
     max_padded_share: float = 1.5  # a guarded load with this many iterations for each element is a padding
     cached_elements: int = 1 << 16  # a smaller array is cheap to store, so it never counts as expanding
     expansion_factor: int = 8  # how many times larger than its sources an expanding stage is
@@ -68,16 +69,15 @@ class Heuristics:
     max_plain_loops: int = 4  # a convolution with more loops makes a poor nest, however few rows it has
     microkernel_load_cost: float = 0.3  # of loading one operand, relative to a multiply-add
     rare_tile_penalty: float = 1.1  # on every register tile but the usual one, since each must be compiled
-    matmul_block_columns: int = 32  # the fewest columns in one call of the microkernel
-    # Pairs of (extent, block): at least that many rows are taken in blocks of this many. Each call packs the
-    # right operand again, which a tall block amortises, but threads need several blocks.
-    matmul_block_rows: tuple[tuple[int, int], ...] = ((384, 96), (128, 64), (64, 32))
+    max_matmul_block: int = 128  # rows or columns in one call of the microkernel; more would leave the cache
+    symbolic_matmul_block: int = 96  # the same where their number is not known
     min_matmul_block_rows: int = 16
     max_matmul_levels: int = 3  # loops that one call takes as its rows, or as its depth
     nested_block_rows: int = 192  # in a call whose rows run over several loops
     min_panel_reuse: int = 4  # calls that read a right operand, for it to be packed once before them all...
     min_panel_work: int = 1 << 23  # ...if they take this many multiply-adds,
     max_panel_bytes: int = 64 << 20  # and the copy is no larger than this
+    max_streamed_panel_bytes: int = 4 << 20  # the same, in a kernel that idles threads to save memory
     min_packed_elements: int = 1 << 16  # a copy this large, for one matmul, is made a block at a time
 
     # Convolutions
@@ -116,7 +116,10 @@ class Heuristics:
     few_rows: int = 256  # with no more rows than this, a much longer loop is divided instead
     many_rows: int = 4096  # the length of that longer loop, in a reduction
     many_columns: int = 128  # the same in a matmul; a result narrower than this both ways is small
-    long_depth: int = 2048  # a matmul with a small result is divided along a depth this long
+    min_operand_traffic: int = (
+        4  # a matmul is divided along its depth if that reads this many times its partials
+    )
+    long_depth: int = 2048  # a convolution with a small result is divided along a depth this long
     depth_per_column: int = 32  # the same for a convolution's filters, with this much depth for each column
     min_batch_items: int = 4  # a shorter batch loop is not divided
     max_item_elements: int = 1 << 20  # of one item of a batch, if it is to be streamed whole
@@ -140,13 +143,18 @@ class Heuristics:
     min_short_rows: int = 64  # in a block of short rows
     min_summed_rows: int = 8  # in a block whose columns are summed
     min_contiguous_rows: int = 64  # in a block whose rows are the innermost loop
-    max_block_bytes: int = 12 << 20  # of one thread's scratch, in a kernel that streams a matmul
+    max_block_bytes: int = 3 << 20  # of one thread's scratch, in a kernel that streams a matmul
+    max_streamed_bytes: int = 16 << 20  # of all threads' smallest blocks there; any more threads stay idle...
+    min_streaming_saving: int = 64  # ...unless the stream is this many times larger than their blocks,
+    min_streaming_threads: int = 4  # or there are no more than this
+    min_item_run_bytes: int = 16 << 20  # of the values between kernels, for those to take an item at a time
     max_chunks: int = 64
     small_partials: int = 1024  # partial results with more elements than this obey the next four limits
     max_partials: int = 32
     max_partial_bytes: int = 96 << 20
     max_streamed_partial_bytes: int = 16 << 20  # in a kernel that streams, to save memory
     rows_per_partial: int = 64
+    depth_per_partial: int = 256  # the same for a matmul, whose rows cost little beside its result
     min_partials: int = 4  # takes precedence over `rows_per_partial`
     few_accumulators: int = 16  # this many partial sums are added to in float64 directly
 

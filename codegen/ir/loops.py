@@ -59,6 +59,11 @@ class Loop:
 
 
 @record
+class ItemsLoop(Loop):
+    """A loop around kernels, whose temporaries carry nothing from one iteration to the next."""
+
+
+@record
 class StopIf:
     condition: Expr
 
@@ -271,6 +276,7 @@ class Kernel:
     inline: bool = False  # emitted in the caller, with no function of its own
     origins: tuple[str, ...] = ()  # the user's lines, those with the most work first
     work: Size = 0  # without its matmuls, which are routines of their own
+    threads: Size = THREADS  # WORKER stays below this
 
 
 @record

@@ -13,7 +13,7 @@ from typing import TypeVar
 from symgraph_codegen.ir import loops
 from symgraph_codegen.ir.expr import Rewriter
 from symgraph_codegen.ir.loops import Allocate, Buffer, Loop, Loops, Reserve, Statement, When, read
-from symgraph_codegen.ir.sizes import Size, estimate, maximum, symbols_in
+from symgraph_codegen.ir.sizes import Size, atoms, estimate, maximum, symbols_in
 from symgraph_codegen.passes.base import Context
 from symgraph_codegen.passes.rewriting import reads_in, substitute
 
@@ -111,7 +111,7 @@ def _merged_buffers(body: Sequence[Statement], outer: Set[Buffer]) -> Iterator[t
 def allocate(tree: Loops, context: Context, is_exempt: Callable[[Buffer], bool] = lambda _: False) -> Loops:
     """Give each remaining temporary a slot in the arena, unless the target provides its memory."""
     placed = {*tree.external.values(), *(x.buffer for x in loops.walk(tree.body) if isinstance(x, Reserve))}
-    uses = _uses(tree.body, lambda x: x not in placed and not is_exempt(x))
+    uses = _uses_by_kernel(tree.body, lambda x: x not in placed and not is_exempt(x))
     waste = context.target.heuristics.max_slot_waste
 
     def bytes_of(buffer: Buffer) -> Size:
@@ -119,9 +119,9 @@ def allocate(tree: Loops, context: Context, is_exempt: Callable[[Buffer], bool] 
 
     @cache
     def block_bytes(size: Size) -> int | None:
-        """The typical size of the threads' blocks of scratch, if it depends on a length of the call."""
-        symbols = symbols_in([size])
-        return estimate(size) if loops.THREADS in symbols and len(symbols) > 1 else None
+        """The typical size of the threads' blocks of scratch, unless it is a literal for each thread."""
+        is_varied = loops.THREADS in symbols_in([size]) and len(atoms(size)) > 1
+        return estimate(size) if is_varied else None
 
     def holds(slot: Size, size: Size) -> bool:
         is_roomy = isinstance(slot, int) and isinstance(size, int) and size <= slot <= waste * size
@@ -159,6 +159,19 @@ def _assign_slots(
 def _uses(body: Sequence[Statement], is_wanted: Callable[[Buffer], bool]) -> list[list[Buffer]]:
     """The wanted buffers that each statement uses."""
     return [list(filter(is_wanted, dict.fromkeys(_buffers_in([statement])))) for statement in body]
+
+
+def _uses_by_kernel(body: Sequence[Statement], is_wanted: Callable[[Buffer], bool]) -> list[list[Buffer]]:
+    """As `_uses`, but a buffer that lives inside one iteration of a loop over items is used only there."""
+    uses = _uses(body, is_wanted)
+    live, found = _live_ranges(uses), list[list[Buffer]]()
+    for statement, buffers in zip(body, uses, strict=True):
+        if isinstance(statement, loops.ItemsLoop):
+            outer = [buffer for buffer in buffers if len(live[buffer]) > 1]
+            found += [outer, *_uses_by_kernel(statement.body, is_wanted), outer]
+        else:
+            found.append(buffers)
+    return found
 
 
 def _live_ranges(uses: list[list[Buffer]]) -> dict[Buffer, range]:

@@ -24,6 +24,9 @@ from symgraph_codegen.passes.dataflow import Contraction, Dataflow
 from symgraph_codegen.passes.placement import in_memory_order
 from symgraph_codegen.target import Target
 
+_CALL_ROWS = 5  # a call of the microkernel costs as much as this many more rows
+_STRAGGLING = 0.125  # the share of a block by which threads typically finish apart
+
 
 @each_body
 def match_contractions(flow: Dataflow, target: Target) -> Dataflow:
@@ -136,12 +139,30 @@ def matmul_block(contraction: Contraction, divided: Index, target: Target) -> in
         rows = volume(loop.extent for loop in contraction.row_loops)
         tile = microkernel_for(contraction.left.dtype, rows, columns.extent, target)
         is_convolution = len(contraction.row_loops) > 1  # whose packed filters are then a panel already
-        return tile.columns if is_convolution else max(heuristics.matmul_block_columns, tile.columns)
+        return tile.columns if is_convolution else _balanced_block(columns.extent, tile.columns, heuristics)
     axis = next((x for x in (contraction.row_loops, contraction.depth_loops) if divided in x), None)
     if axis is None:
         return 1
     if each := [loop.extent for loop in axis if loop is not divided]:
         most = estimate(divided.extent) // heuristics.min_batch_items
         return max(min(-(-heuristics.nested_block_rows // max(elements(each), 1)), most), 1)
-    blocks = (block for extent, block in heuristics.matmul_block_rows if estimate(divided.extent) >= extent)
-    return next(blocks, heuristics.min_matmul_block_rows)
+    return _balanced_block(divided.extent, 2, heuristics)
+
+
+def _balanced_block(extent: Size, multiple: int, heuristics: Heuristics) -> int:
+    """The length of block with which two threads would finish soonest.
+
+    Each call packs or loads the other operand again, which a long block amortises. But one thread may end
+    with a block more than the other.
+    """
+    length = max(estimate(extent), 1)
+    longest = heuristics.max_matmul_block if isinstance(extent, int) else heuristics.symbolic_matmul_block
+
+    def time(block: int) -> float:
+        whole, rest = divmod(length, block)
+        each = block + _CALL_ROWS + (block % 8 > 0)  # a loop along the block then ends in part of a vector
+        last = each if whole % 2 else rest and rest + _CALL_ROWS
+        return whole // 2 * each + last + _STRAGGLING * block
+
+    shortest = -(-heuristics.min_matmul_block_rows // multiple) * multiple
+    return min(range(shortest, max(longest, shortest) + 1, multiple), key=time)

@@ -56,7 +56,15 @@ class _KernelBuilder:
             yield Kernel(name, tuple(body), 1, flush, inline=self.site.is_step, origins=origins, work=work)
             return
         body = self.tiling.over_chunk(body, self.site.is_interruptible)
-        yield Kernel(name, tuple(body), self.tiling.chunks, flush, origins=origins, work=work)
+        yield Kernel(
+            name,
+            tuple(body),
+            self.tiling.chunks,
+            flush,
+            origins=origins,
+            work=work,
+            threads=self.tiling.threads,
+        )
         work = self.tiling.chunks * sum(volume(x.stage.shape) for x in heaviest if x.row_axis is None)
         totals, parts = self.tiling.combine_partials(work)
         if totals:

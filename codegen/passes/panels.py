@@ -15,6 +15,7 @@ from symgraph_codegen.ir.loops import (
     CHUNK,
     PANEL_DEPTH,
     PANEL_ROUNDING,
+    THREADS,
     WORKER,
     Address,
     Block,
@@ -68,6 +69,7 @@ class _Region:
         self.written = {buffer for x in inside for buffer in _may_write(x)}
         self.counters: set[Atom] = {CHUNK, WORKER, *(x.counter for x in inside if isinstance(x, Loop))}
         self.steps = estimate(statement.stop) if isinstance(statement, Loop) else 1
+        self.saves_memory = isinstance(statement, Kernel) and statement.threads is not THREADS
         self.packed: dict[_Operand, Buffer] = {}
 
     def leaves_alone(self, buffer: Buffer, sizes: Sequence[Size]) -> bool:
@@ -113,7 +115,9 @@ def _with_shared_panels(
     around = list(itertools.takewhile(lambda region: region.leaves_alone(right.buffer, sizes), regions))
     if not around or lookups_in(sizes) or _mention([*sizes, right.buffer.size], run_time):
         return [matmul]
-    pays = _pays(matmul, block, math.prod(region.steps for region in around), limits)
+    most_bytes = limits.max_streamed_panel_bytes if around[0].saves_memory else limits.max_panel_bytes
+    is_small = _is_positive(most_bytes + 1 - block.depth * block.columns * right.buffer.dtype.itemsize)
+    pays = is_small * _is_reused(matmul, block, math.prod(region.steps for region in around), limits)
     if pays == 0:
         return [matmul]
     operand = _Operand(whole, block.depth, block.columns, width, pays)
@@ -129,21 +133,20 @@ def _with_shared_panels(
     return [Loop(Symbol("if_packed"), 0, pays, (packed,)), Loop(Symbol("otherwise"), pays, 1, (matmul,))]
 
 
-def _pays(matmul: Matmul, block: Block, steps: int, limits: Heuristics) -> Size:
-    """1 if packing once for that many steps is worth its time and memory, and otherwise 0."""
+def _is_positive(size: Size) -> Size:
+    return minimum(maximum(size, 0), 1)
 
-    def is_positive(size: Size) -> Size:
-        return minimum(maximum(size, 0), 1)
 
+def _is_reused(matmul: Matmul, block: Block, steps: int, limits: Heuristics) -> Size:
+    """1 if enough rows read the right operand in that many steps to repay packing it, and otherwise 0."""
     # With the right operand packed, the microkernel has room to copy a transposed left one.
     fewest_calls = 2 if matmul.left.row_stride == 1 else limits.min_panel_reuse
-    count, most = block.depth * block.columns, limits.max_panel_bytes // matmul.microkernel.dtype.itemsize
-    fewest_rows = -(-limits.min_panel_work // max(steps * estimate(count), 1))
+    fewest_rows = -(-limits.min_panel_work // max(steps * estimate(block.depth * block.columns), 1))
     if steps < fewest_calls:
         if block.height == block.rows:
             return 0
         fewest_rows = max(fewest_rows, (fewest_calls - 1) * estimate(block.height) + 1)
-    return is_positive(block.rows + 1 - fewest_rows) * is_positive(most - count)
+    return _is_positive(block.rows + 1 - fewest_rows)
 
 
 def _packing_kernel(name: str, operand: _Operand, panels: Buffer, limits: Heuristics) -> Kernel:

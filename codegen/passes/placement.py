@@ -49,7 +49,11 @@ def find_expanding(flow: Dataflow, target: Target) -> Dataflow:
             reduced = elements(loop.extent for loop in reduced_loops(definition))
             expands = factor * largest <= size and factor * reduced <= extents[-2]
         else:
-            expands = factor * largest <= size or any(x in footprint for x in sources)
+            # Recomputing a sum of stored matmuls, such as a residual stream, would read every one of them.
+            reads_stored = any(
+                x.combine and not x.base and x not in footprint and elements(x.shape) >= size for x in sources
+            )
+            expands = factor * largest <= size or (any(x in footprint for x in sources) and not reads_stored)
         if expands and depth[stage] <= heuristics.max_recomputed_reductions:
             footprint[stage] = largest
     return replace(flow, expanding=frozenset(footprint))
@@ -115,8 +119,8 @@ def _decide(definition: Stage, uses: _Uses, is_expanding: bool, target: Target) 
     heuristics = target.heuristics
     if uses.needs_memory:
         return Placement(Strategy.STORED, uses.needs_memory)
-    is_large_copy = definition.keeps_layout and elements(definition.shape) >= heuristics.min_packed_elements
-    if is_large_copy and uses.is_right_operand and uses.loads == 1:
+    is_large = elements(definition.shape) >= heuristics.min_packed_elements
+    if definition.keeps_layout and is_large and uses.is_right_operand and uses.loads == 1:
         return Placement(Strategy.PACKED, "it is a rearranged copy for one matmul")
     if definition.keeps_layout:
         return Placement(Strategy.STORED, "a reader needs it in C order")
@@ -132,6 +136,10 @@ def _decide(definition: Stage, uses: _Uses, is_expanding: bool, target: Target) 
     if price * uses.copies > heuristics.max_inline_cost and not is_view(definition):
         return Placement(Strategy.STORED, "its expression is too long to inline")
     kept = Strategy.STREAMABLE if is_expanding else Strategy.STORED
+    # Such a copy is best made just before it is read, so that it never leaves the cache.
+    is_masked_copy = definition.body.op == "select" and price <= heuristics.max_masked_copy_cost
+    if uses.feeds_matmul and uses.loads == 1 and is_masked_copy and is_large and not is_expanding:
+        return Placement(Strategy.PACKED, "it is a masked copy for one matmul")
     if uses.feeds_matmul:
         return Placement(kept, "it is an operand of a matmul")
     if uses.feeds_scalar_loop and price > target.processor.latency:  # which would hide that many operations

@@ -123,7 +123,11 @@ def _matmul_row(task: Task, contraction: Contraction, heuristics: Heuristics) ->
     )
     columns = estimate(contraction.columns.extent)
     if len(inside) == 3:
-        has_small_result = depth >= heuristics.long_depth and max(rows, columns) < heuristics.many_columns
+        # Each part of the depth has a partial result, which must cost far less traffic than its operands.
+        is_cheap = heuristics.min_operand_traffic * rows * columns <= heuristics.depth_per_partial * (
+            rows + columns
+        )
+        has_small_result = is_cheap and depth >= 2 * max(rows, columns, heuristics.depth_per_partial)
         has_few_rows = rows <= min(heuristics.few_rows, columns // 2)
     else:  # The windows of a convolution overlap, so its left operand is far smaller than rows times depth.
         is_narrow = columns < heuristics.many_columns or depth >= heuristics.depth_per_column * columns
@@ -139,6 +143,9 @@ def _matmul_row(task: Task, contraction: Contraction, heuristics: Heuristics) ->
 
 def _row_for_streaming(reader: Task, load: Expr, stacks: Shapes, heuristics: Heuristics) -> Index | None:
     """The reader's loop along the slowest axis of the streamable stage that `load` reads."""
+    read = elements(loop.extent for loop in load.free)
+    if read * heuristics.expansion_factor < elements(load.source.shape):
+        return None  # it reads a small part, such as the last row, and every block would compute the rest
     loops = long_loops((loop for loop in reader.loops if loop is not reader.along), heuristics)
     # A short outer batch will do too, if a whole item fits in scratch.
     if len(loops) > 1 and (batch := reader.loops[0]) not in (*loops, reader.along):

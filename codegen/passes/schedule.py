@@ -14,8 +14,10 @@ from symgraph_codegen.passes.base import Context, Pass, split_bodies
 from symgraph_codegen.passes.contractions import match_contractions
 from symgraph_codegen.passes.dataflow import Strategy
 from symgraph_codegen.passes.fusion import cache_costly_values, fuse
+from symgraph_codegen.passes.item_runs import loop_over_items
 from symgraph_codegen.passes.kernels import tile_and_vectorize
 from symgraph_codegen.passes.layouts import choose_layouts
+from symgraph_codegen.passes.merged_rows import merge_rows
 from symgraph_codegen.passes.one_pass import merge_reductions
 from symgraph_codegen.passes.panels import share_panels
 from symgraph_codegen.passes.placement import find_expanding, place
@@ -38,12 +40,14 @@ PASSES: list[Pass] = [
     merge_reductions,
     match_contractions,
     place,
+    merge_rows,
     unroll,  # a TaskList for each body
     choose_rows,
     privatize_scatters,
     choose_layouts,
     fuse,  # a GroupList for each body
     cache_costly_values,
+    loop_over_items,
     assign_storage,
     name_kernels,
     tile_and_vectorize,  # one loop tree

@@ -40,6 +40,7 @@ from symgraph_codegen.passes.contractions import matmul_block
 from symgraph_codegen.passes.cost import arithmetic_cycles, elements, traffic_cycles
 from symgraph_codegen.passes.fusion import StorageClass
 from symgraph_codegen.passes.items import Items
+from symgraph_codegen.passes.scratch import scratch_owners
 from symgraph_codegen.passes.storage import View
 from symgraph_codegen.passes.tasks import Task
 from symgraph_codegen.passes.vectorize import Range, Sink, fits_float32, simple_nest
@@ -63,6 +64,9 @@ class Tiling:
         self.rows, self.target, self.heuristics, self.is_step = rows, target, target.heuristics, is_step
         self.items, tasks = items, items.group.tasks
         self.has_streams = any(task.is_streamed and not task.is_packed for task in tasks)
+        self.owners = scratch_owners(items, lambda task: self._scratch_shape(task, 1))
+        self.scratch_buffers: dict[Stage, Buffer] = {}
+        self.threads = self._threads(tasks)
         self.work: Size = sum(task.work for task in tasks)
         self.row_work = maximum(self.work // maximum(rows, 1), 1)
         self.first_row, self.block = Symbol("block"), self._block_rows(tasks)
@@ -95,9 +99,20 @@ class Tiling:
         multiples = self.heuristics.max_block_bytes // fewest // maximum(self._row_bytes(tasks), 1)
         return minimum(block, maximum(multiples, 1) * fewest)
 
+    def _threads(self, tasks: list[Task]) -> Size:
+        """Fewer than there are, if even the smallest blocks of a streamed matmul would take much memory."""
+        streams, limits = [x for x in tasks if x.is_streamed and x.contraction], self.heuristics
+        each = limits.min_matmul_block_rows * self._row_bytes(tasks)
+        if not streams or estimate(each) < limits.max_streamed_bytes // limits.max_chunks:
+            return THREADS
+        task = streams[0]
+        whole = self.rows * volume(self._scratch_shape(task, 1)) * task.stage.dtype.itemsize
+        budget = maximum(whole // limits.min_streaming_saving, limits.max_streamed_bytes)
+        return minimum(THREADS, maximum(budget // maximum(each, 1), limits.min_streaming_threads))
+
     def _row_bytes(self, tasks: list[Task]) -> Size:
         """The scratch that each row of a block takes."""
-        kept = [task for task in tasks if self.items.group.storage[task.stage] is StorageClass.BLOCK]
+        kept = [task for task in tasks if self.owners.get(task.stage) is task.stage]
         return sum(volume(self._scratch_shape(x, 1)) * x.stage.dtype.itemsize for x in kept)
 
     def _cached_rows(self, tasks: list[Task]) -> Size:
@@ -149,7 +164,9 @@ class Tiling:
             size = sum(FLOAT64.itemsize * volume(stage.shape) for stage in partials)
             most_bytes = limits.max_streamed_partial_bytes if self.has_streams else limits.max_partial_bytes
             most_chunks = minimum(limits.max_partials, maximum(most_bytes // maximum(size, 1), 2))
-            worthwhile = minimum(limits.rows_per_partial, ceiling(self.rows, limits.min_partials))
+            sums_matmul = any(task.contraction and task.row_axis is None for task in tasks)
+            each = limits.depth_per_partial if sums_matmul else limits.rows_per_partial
+            worthwhile = minimum(each, ceiling(self.rows, limits.min_partials))
             fewest_rows = maximum(fewest_rows, worthwhile)
         if tables := [task.stage for task in tasks if task.row_axis is None and task.is_indexed]:
             most_chunks = minimum(most_chunks, self._most_tables(tables))
@@ -184,7 +201,8 @@ class Tiling:
             shape = self._scratch_shape(task, self.block + CACHE_LINE // stage.dtype.itemsize)
         corner = self.items.positions[stage] | {task.row_axis: self.first_row}
         size = padded(volume(shape), stage.dtype)
-        view = View(Buffer(f"{stage.name}_block", stage.dtype, THREADS * size), shape, 0, task.layout)
+        buffer = Buffer(f"{stage.name}_block", stage.dtype, self.threads * size)
+        view = View(self.scratch_buffers.setdefault(self.owners[stage], buffer), shape, 0, task.layout)
         first = view.offset([corner.get(axis, 0) for axis in range(len(shape))])
         return replace(view, start=WORKER * size - first)
 
@@ -224,7 +242,7 @@ class Tiling:
         if not (is_wide and (task.contraction or is_column_sum)):
             return partials, CHUNK * size
         # Adding in float64 would halve the speed, so add a span of rows in float32 first.
-        recent, mine = Buffer(f"{stage.name}_span", stage.dtype, THREADS * size), WORKER * size + element
+        recent, mine = Buffer(f"{stage.name}_span", stage.dtype, self.threads * size), WORKER * size + element
         self.span_start.append(each_element(Sink(recent, mine, identity("add", stage.dtype))))
         self.span_end.append(each_element(Sink(partials, own, read(recent, mine), "add", accumulates=True)))
         return recent, WORKER * size

@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 from symgraph_codegen.ir import loops
 from symgraph_codegen.ir.expr import select, value_of
 from symgraph_codegen.ir.loops import Loop, Loops, Reserve, Statement, read
-from symgraph_codegen.ir.sizes import LARGE, MAX_ELEMENTS, Size, estimate, symbols_in, volume
+from symgraph_codegen.ir.sizes import LARGE, MAX_ELEMENTS, Size, Symbol, estimate, symbols_in, volume
 from symgraph_codegen.ir.stages import Bind, HostCall, Procedure, Repeat, Stage
 from symgraph_codegen.passes.base import Context, PerBody
 from symgraph_codegen.passes.fusion import Group, GroupList
+from symgraph_codegen.passes.item_runs import ItemGroup
 from symgraph_codegen.passes.procedures import total_work
 from symgraph_codegen.passes.storage import View, new_array
 from symgraph_codegen.records import record
@@ -103,7 +104,13 @@ class _TreeBuilder:
                     part, cost = list(self.build_kernels(group, site)), sum(x.work for x in group.tasks)
                     failing = sorted((x for x in group.storage if x in checks), key=checks.__getitem__)
                     part += [loops.Fail(views[x].buffer, checks[x]) for x in failing]
-            statements += part if group.when is None else [loops.When(views[group.when].buffer, tuple(part))]
+            if isinstance(group, ItemGroup):
+                statements = _with_item_kernels(statements, part, group.counters)
+                cost *= volume(extent for _, extent in group.counters)
+            else:
+                statements += (
+                    part if group.when is None else [loops.When(views[group.when].buffer, tuple(part))]
+                )
             work += cost
         return statements, work
 
@@ -140,6 +147,21 @@ class _TreeBuilder:
             loop.stop is not None and isinstance(loop.count, int) and loop.count > _MAX_COUNTED_STEPS
         )
         return statements, work * (LARGE if is_unbounded else loop.count)
+
+
+def _with_item_kernels(
+    body: Sequence[Statement], kernels: list[Statement], counters: Sequence[tuple[Symbol, Size]]
+) -> list[Statement]:
+    """The body with the kernels added inside loops over these counters, which it may end with already."""
+    if not counters:
+        return [*body, *kernels]
+    (counter, extent), inside = counters[0], tuple[Statement, ...]()
+    if body and isinstance(last := body[-1], Loop) and last.counter is counter:
+        body, inside = body[:-1], last.body
+    return [
+        *body,
+        loops.ItemsLoop(counter, 0, extent, tuple(_with_item_kernels(inside, kernels, counters[1:]))),
+    ]
 
 
 def _before_first_step(loop: Repeat, views: dict[Stage, View]) -> Iterator[Statement]:

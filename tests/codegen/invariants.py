@@ -196,12 +196,19 @@ def memory_is_reserved_before_use(tree):
         assert all(x in reserved for x in _buffers(statement) if symbols_in([x.size]) & symbols)
 
 
+def _with_items_unrolled(body):
+    for statement in body:
+        yield from (
+            _with_items_unrolled(statement.body) if isinstance(statement, loops.ItemsLoop) else [statement]
+        )
+
+
 def live_buffers_have_slots_of_their_own(tree):
     statements = list(loops.walk(tree.body))
     assert not symbols_in(tree.slots) & {x.symbol for x in statements if isinstance(x, loops.Bind)}
     elsewhere = {*tree.external.values(), *(x.buffer for x in statements if isinstance(x, loops.Reserve))}
     tenants, evicted = {}, set()
-    for statement in tree.body:
+    for statement in _with_items_unrolled(tree.body):
         used = {x for part in loops.walk([statement]) for x in _buffers(part)} - elsewhere
         used = {x for x in used if not isinstance(x, SharedBuffer)}
         assert len({tree.arena[x] for x in used}) == len(used) and used.isdisjoint(evicted)
@@ -223,12 +230,14 @@ CHECKS = {
     "merge_reductions": [],
     "match_contractions": [contractions_are_matmuls],
     "place": [inlined_stages_are_gone],
+    "merge_rows": [],
     "unroll": [tasks_follow_their_sources],
     "choose_rows": [streams_are_read_by_row],
     "privatize_scatters": [],
     "choose_layouts": [],
     "fuse": [groups_respect_dependencies],
     "cache_costly_values": [],
+    "loop_over_items": [],
     "assign_storage": [readers_reach_their_storage],
     "name_kernels": [kernels_have_names],
     "tile_and_vectorize": [sizes_are_bound_before_use],

@@ -13,7 +13,7 @@ from symgraph_codegen.backends.llvm.transposing import transposed
 from symgraph_codegen.dtypes import FLOAT32, FLOAT64
 from symgraph_codegen.ir import loops, sizes
 from tests.helpers import assert_matches_oracle, assert_same, compiled, like, run, tune
-from tests.loop_trees import find, loop_tree
+from tests.loop_trees import find, loop_tree, parallel_kernels
 
 
 @pytest.fixture
@@ -166,17 +166,92 @@ def with_gradients(attention):
     return build
 
 
+def with_loss(attention):
+    def build(*inputs):
+        loss = T.sum(attention(*inputs) ** 2)
+        return [loss, *T.grad(loss, list(inputs))]
+
+    return build
+
+
 @pytest.mark.parametrize(
-    ("attention", "shape"), [(plain_attention, (16384, 64)), (masked_attention, (1, 4, 16384, 16))]
+    ("build", "shape", "symbolic"),
+    [
+        (with_gradients(plain_attention), (16384, 64), False),
+        (with_gradients(plain_attention), (16384, 64), True),
+        (with_gradients(masked_attention), (1, 8, 16384, 64), True),
+        (with_loss(masked_attention), (2, 12, 16384, 64), False),
+    ],
 )
-@pytest.mark.parametrize("symbolic", [False, True])
-def test_attention_over_16384_positions_needs_under_64_mb(attention, shape, symbolic):
+def test_attention_over_16384_positions_needs_under_64_mb(build, shape, symbolic):
     arrays = [np.broadcast_to(np.float32(0), shape)] * 3
     inputs = [like(x) for x in arrays]
     options = [sg.In(x, symbolic_axes=[-2] if symbolic else []) for x in inputs]
-    f = sg.function(options, with_gradients(attention)(*inputs))
+    f = sg.function(options, build(*inputs))
     f._program._compile(f._program._arrays(arrays))
-    assert sizes.replace(sum(loop_tree(f).slots), lambda x: 2 if x is loops.THREADS else 16384) < 64e6
+    assert sizes.replace(sum(loop_tree(f).slots), lambda x: 64 if x is loops.THREADS else 16384) < 64e6
+
+
+@pytest.mark.parametrize(("partials", "symbolic"), [(1 << 18, False), (1000, True)])
+def test_several_kernels_take_one_head_at_a_time(partials, symbolic, rng, monkeypatch, guarded):
+    limits = {"max_item_elements": 1000, "max_partial_elements": partials, "min_item_run_bytes": 0}
+    small = target.host().tuned(**limits, max_streamed_bytes=1000, min_streaming_threads=2)
+    monkeypatch.setattr(target, "host", lambda: small)
+    arrays = random(rng, (2, 3, 170, 10), *[(2, 3, 181, 10)] * 2)
+    build, inputs = with_loss(masked_attention), [like(x) for x in arrays]
+    f = sg.function([sg.In(x, symbolic_axes=[-2] if symbolic else []) for x in inputs], build(*inputs))
+    with sg.config.change_flags(num_threads=3):
+        assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=10)
+    assert find(loops.ItemsLoop, loop_tree(f))
+
+
+def test_scratch_is_not_shared_between_one_head_and_all_heads(rng):
+    """Here the scores of one head are as many as the results of all heads."""
+
+    def build(q, k, v):
+        return T.tanh(T.swapaxes(plain_attention(q, k, v), 1, 2))
+
+    assert_matches_oracle(build, *random(rng, *[(5, 4, 64, 16)] * 3), slack=10)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_matmul_over_batch_and_time_fuses_with_its_neighbours(symbolic, rng, guarded):
+    def build(x, places, up, bias, down):
+        h = x + places
+        h = (h - h.mean(-1, keepdims=True)) / h.std(-1, keepdims=True)
+        loss = T.sum((h + T.tanh(h @ up / 8 + bias) @ down) ** 2)
+        return [loss, T.grad(loss, bias)]
+
+    arrays = random(rng, (7, 90, 48), (90, 48), (48, 96), (96,), (96, 48))
+    inputs = [like(x) for x in arrays]
+    options = [sg.In(inputs[0], symbolic_axes=[0] if symbolic else []), *inputs[1:]]
+    f = sg.function(options, build(*inputs))
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=20)
+    sweeps = [x for x in parallel_kernels(loop_tree(f)) if not find(loops.Pack, x)]
+    assert len(sweeps) == 1 and len(find(loops.Matmul, sweeps[0])) >= 3
+
+
+def test_labels_and_a_causal_mask_leave_no_row_to_hide(rng):
+    """So the gradient of the weights needs no masked copy of its operand."""
+
+    def build(x, w, labels):
+        h = x @ w
+        scores = T.nnet.attention(h, h, h, causal=True).reshape((-1, 7))
+        return T.grad(T.nnet.categorical_crossentropy(T.nnet.softmax(scores), labels).mean(), w)
+
+    arrays = [*random(rng, (2, 5, 7), (7, 7)), rng.integers(7, size=10)]
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=20)
+    stages = f._program.executables[-1].compilation.program.stages
+    assert not [x for x in stages if x.dtype.name == "bool" and x.combine]
+
+
+def test_a_lookup_that_leaves_rows_out_still_hides_them():
+    x, w = T.dmatrix(), T.dmatrix()
+    scores = T.nnet.log_softmax(x @ w)
+    gradients = [T.grad(scores[rows, [0, 1]].sum(), w) for rows in (T.arange(2), T.arange(1))]
+    found = sg.function([x, w], gradients)([[1, 2], [3, 4], [np.nan, 0]], np.eye(2))
+    assert np.isfinite(found).all()
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,14 @@ from tests.fuzz.values import Builder
 from tests.helpers import assert_same, like, tune
 
 SMALL_IS_LARGE = {"cached_elements": 32, "expansion_factor": 2, "min_matmul_work": 64, "parallel_work": 128}
-SMALL_IS_LARGE |= {"min_panel_work": 200, "min_panel_reuse": 1, "min_private_terms": 0, "min_planned_work": 0}
+SMALL_IS_LARGE |= {
+    "min_panel_work": 200,
+    "min_panel_reuse": 1,
+    "max_item_elements": 64,
+    "min_item_run_bytes": 0,
+    "min_private_terms": 0,
+    "min_planned_work": 0,
+}
 
 
 def pairwise_kernel(x, w, table, rows):
@@ -62,7 +69,13 @@ def thin_points(x, w, table, rows):
     return average * table.argmax() + T.sum(w[table.argmax(1) % 12] ** 3), [x, w]
 
 
-MODELS = [pairwise_kernel, attention, recurrence, convolution, embedding, thin_points]
+def heads(x, w, table, rows):
+    h = T.tanh(T.sin(x.reshape((2, 20, 12))) @ w + 1).reshape((40, 12))
+    q = T.stack([h, x])
+    return T.sum(T.nnet.attention(q, T.sin(q), q) ** 2), [w]
+
+
+MODELS = [pairwise_kernel, heads, attention, recurrence, convolution, embedding, thin_points]
 
 
 def training_step(model, mode, symbolic=False):

@@ -25,7 +25,7 @@ from symgraph_codegen.backends.llvm.timing import timed_parts, timing
 from symgraph_codegen.backends.llvm.values import ValueEmitter
 from symgraph_codegen.dtypes import BOOL, INT8, INT64
 from symgraph_codegen.ir import loops
-from symgraph_codegen.ir.loops import CHUNK, THREADS, WORKER, Statement
+from symgraph_codegen.ir.loops import CHUNK, WORKER, Statement
 from symgraph_codegen.ir.sizes import Symbol, estimate, maximum
 from symgraph_codegen.ir.sizing import Sizing, headroom
 from symgraph_codegen.ir.stages import PASSED
@@ -274,7 +274,7 @@ class _ProgramEmitter(KernelEmitter):
         if kernel.chunks == 1:
             b.call(name, VOID, words, 0, 0)
         else:
-            job = b.module.address_of(name), words, self.size(kernel.chunks), self.size(THREADS)
+            job = b.module.address_of(name), words, self.size(kernel.chunks), self.size(kernel.threads)
             call_hook(b, self.hooks, Hook.PARALLEL_FOR, VOID, *job, int(polls))
         if polls:  # a cancelled kernel has returned with its work unfinished
             self._exit_if(self.is_cancelled(0, 0), Status.CANCELLED)
