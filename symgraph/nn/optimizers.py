@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -169,7 +169,8 @@ class Optimizer(SlotKeeper):
 
     def _steps_by_rows(self, table: SharedVariable) -> bool:
         skips_zeros = self._is_lazy or (self._rests_at_zero() and not self._decay_of(table))
-        return skips_zeros and (table.type.shape[0] or _FEWEST_ROWS) >= _FEWEST_ROWS
+        is_large = (table.type.shape[0] or _FEWEST_ROWS) >= _FEWEST_ROWS
+        return skips_zeros and is_large and table not in self._rows  # another function may have stacked it
 
     def _rests_at_zero(self) -> bool:
         """Whether a gradient of zero changes neither the weight nor its slots."""
@@ -190,7 +191,8 @@ class Optimizer(SlotKeeper):
             first, homes = weights[0], self._by_home(weights)
             rate = rates[first.dtype]
             rate = rate * self._rate_factors[first] if first in self._rate_factors else rate
-            settings = tuple(self.slots[first]), self._decay_of(first), self._is_lazy and gradient.is_of_table
+            is_lazy = self._is_lazy and gradient.is_of_table and first not in self._rows
+            settings = tuple(self.slots[first]), (decay := self._decay_of(first)), is_lazy
             formula = shared_formula(*settings) if first in shared else partial(self._next_values, *settings)
             # Weights that are stacked now may have been stacked otherwise when they got their slots.
             for positions in homes:
@@ -198,34 +200,13 @@ class Optimizer(SlotKeeper):
                 if own[0] in self._rows:
                     stack = values[None] if len(weights) == 1 else values
                     stack = stack[positions] if len(homes) > 1 else stack
-                    self._update_stack(own, stack, partial(formula, rate), updates)
+                    self._update_stack(own, stack, partial(formula, rate), bool(decay), updates)
                 else:
                     one = gradient._replace(values=values if len(weights) == 1 else values[positions[0]])
                     variables = [*own, *self.slots[own[0]].values()]
                     new = formula(rate, one.of_part(), *map(one.part_of, variables))
                     updates |= {x: one.written(x, value) for x, value in zip(variables, new, strict=True)}
         return updates
-
-    def _update_stack(
-        self,
-        weights: Sequence[SharedVariable],
-        gradients: Variable,
-        formula: Callable[..., Sequence[Variable]],
-        updates: dict[Variable, Variable],
-    ) -> None:
-        """Add the `updates` of weights whose slots are some or all of the rows of one stack."""
-        first, rows = weights[0], [self._rows[x] for x in weights]
-        slots, decays = list(self.slots[first].values()), bool(self._decay_of(first))
-        is_whole = all(rows == list(range(x.type.shape[0] or 0)) for x in slots)
-        old = [T.shape_padright(x if is_whole else x[rows], gradients.ndim - x.ndim) for x in slots]
-        # Only decay reads the weights. Without it, a start of -0.0 gives the changes, and spares a copy.
-        start = stacked(weights, first) if decays else T.constant(-0.0, dtype=first.dtype)
-        result, *new = formula(gradients, start, *old)
-        for x, value in zip(slots, new, strict=True):
-            value = value.flatten() if x.ndim == 1 else value
-            updates[x] = value if is_whole else T.set_subtensor(updates.get(x, x)[rows], value)
-        for n, weight in enumerate(weights):
-            updates[weight] = result[n] if decays else weight + result[n]
 
     def _sharing_code(self, weights: Sequence[SharedVariable]) -> set[SharedVariable]:
         """The weights whose formula is compiled once and called: the small ones, if they are many."""

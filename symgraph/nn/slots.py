@@ -1,7 +1,7 @@
 """An optimiser's slots. Like weights keep theirs as rows of the same arrays, so one formula updates all."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -60,6 +60,31 @@ class SlotKeeper:
         for position, weight in enumerate(weights):
             homes[id(self.slots[weight])].append(position)
         return list(homes.values())
+
+    def _update_stack(
+        self,
+        weights: Sequence[SharedVariable],
+        gradients: Variable,
+        formula: Callable[..., Sequence[Variable]],
+        decays: bool,
+        updates: dict[Variable, Variable],
+    ) -> None:
+        """Add the `updates` of weights whose slots are some or all of the rows of one stack.
+
+        `formula` takes the gradients, the weights and the slots, and gives the next weights and slots.
+        """
+        first, rows = weights[0], [self._rows[x] for x in weights]
+        slots = list(self.slots[first].values())
+        is_whole = all(rows == list(range(x.type.shape[0] or 0)) for x in slots)
+        old = [T.shape_padright(x if is_whole else x[rows], gradients.ndim - x.ndim) for x in slots]
+        # Only decay reads the weights. Without it, a start of -0.0 gives the changes, and spares a copy.
+        start = stacked(weights, first) if decays else T.constant(-0.0, dtype=first.dtype)
+        result, *new = formula(gradients, start, *old)
+        for x, value in zip(slots, new, strict=True):
+            value = value.flatten() if x.ndim == 1 else value
+            updates[x] = value if is_whole else T.set_subtensor(updates.get(x, x)[rows], value)
+        for n, weight in enumerate(weights):
+            updates[weight] = result[n] if decays else weight + result[n]
 
     def _slot_values(self) -> Values:
         whole, found = cache(SharedVariable.get_value), dict(self._waiting)
