@@ -1,5 +1,7 @@
 """What the ranks of a communicator do together outside the graph. With no communicator, there is one rank."""
 
+import hashlib
+import pickle
 import sys
 import time
 import traceback
@@ -67,6 +69,12 @@ class Ranks:
 
     def gathered(self, value: Any) -> list[Any]:
         return [value] if self.comm is None else list(self._objects.allgather(value))
+
+    def hold_alike(self, value: Any) -> bool:
+        """Whether every rank has this value, by a digest, which is far cheaper than sending its arrays."""
+        digest = hashlib.sha256()
+        digest.update(pickle.dumps(value, 5, buffer_callback=lambda array: digest.update(array.raw())))
+        return len(set(self.gathered(digest.digest()))) == 1
 
     def require_equal(self, **values: Any) -> None:
         """Ranks that disagree on how many exchanges there are would wait for each other for ever."""

@@ -49,10 +49,11 @@ class Engine:
     def synchronise(self) -> None:
         """Follow what the program has changed: on the first rank, in the layers, and in which are frozen."""
         if self.ranks.size > 1:
-            state = checkpoints.shared_state(self.net, self.optimizer) if self.ranks.is_first else None
-            state = self.ranks.from_first(state)
-            if not self.ranks.is_first:
-                checkpoints.adopt(state, self.net, self.optimizer)
+            state = checkpoints.shared_state(self.net, self.optimizer)
+            if not self.ranks.hold_alike(state):
+                state = self.ranks.from_first(state)
+                if not self.ranks.is_first:
+                    checkpoints.adopt(state, self.net, self.optimizer)
         self.follow_edits()
         if self._frozen != self.net._frozen_paths():
             self._forget_steps()

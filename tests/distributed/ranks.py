@@ -72,6 +72,8 @@ def check_all_reduce(comm):
     state = sg.shared(float(comm.rank + 5))
     distributed.broadcast([state])
     assert state.get_value() == 5
+    assert Ranks(comm).hold_alike({"a": np.arange(3)})
+    assert Ranks(comm).hold_alike({"a": np.arange(3) * (comm.rank == 0)}) == (comm.size == 1)
     assert np.concatenate(comm.allgather(np.arange(4)[distributed.shard(4)])).tolist() == [0, 1, 2, 3]
 
 
