@@ -94,12 +94,6 @@ class Module:
             self.globals.append(definition)
         return Value(f"@text.{content}", POINTER)
 
-    def table(self, name: str, words: Sequence[int]) -> Value:
-        """A constant array of 64-bit words."""
-        items = ", ".join(f"i64 {word}" for word in words)
-        self.globals.append(f"@{name} = private constant [{len(words)} x i64] [{items}], align 8")
-        return Value(f"@{name}", POINTER)
-
     def address_of(self, function: str) -> Value:
         self.declarations.setdefault(function, f"declare void @{function}()")
         return Value(f"@{function}", POINTER)
@@ -160,6 +154,7 @@ class Builder:
         )
         self.lines = ["start:"]
         self.pieces = [self.lines]
+        self.tables: list[str] = []
         self.block, self.count = "start", 0
 
     def __str__(self) -> str:
@@ -168,7 +163,13 @@ class Builder:
         # there to select one float.
         unsafe = " x i1>" if self.target.free_masks else r"float|double|<\d"
         attributes = " noinline optnone" if self.is_cold and not re.search(unsafe, body) else ""
-        return f"{self.header}{attributes} {{\n{body}\n}}"
+        return "\n".join([*self.tables, f"{self.header}{attributes} {{", body, "}"])
+
+    def table(self, name: str, words: Sequence[int]) -> Value:
+        """A constant array of 64-bit words, for this function alone."""
+        items = ", ".join(f"i64 {word}" for word in words)
+        self.tables.append(f"@{name} = private constant [{len(words)} x i64] [{items}], align 8")
+        return Value(f"@{name}", POINTER)
 
     def cut(self) -> list[str]:
         """The lines so far. Appending to them later puts an instruction at this point."""

@@ -287,7 +287,7 @@ class _ProgramEmitter(KernelEmitter):
             entries += word, offset + start * buffer.dtype.itemsize
         if _SET_OPERANDS not in self.b.module.functions:
             _define_set_operands(self.b.module, self.frame)
-        table = self.b.module.table(f"{name}.operands", entries)
+        table = self.b.table(f"{name}.operands", entries)
         self.b.call(_SET_OPERANDS, VOID, self.frame_pointer, table, len(operands))
 
 
