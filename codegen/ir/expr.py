@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from symgraph_codegen.dtypes import BOOL, INT64, DType
+from symgraph_codegen.dtypes import BOOL, INT32, INT64, DType
 from symgraph_codegen.ir import sizes
 from symgraph_codegen.ir.interning import TABLE
 from symgraph_codegen.ir.sizes import Atom, Index, Lookup, Size
@@ -170,6 +170,8 @@ def _folded(op: str, dtype: DType, args: tuple[Expr, ...], source: Any, at: tupl
     if op in COMPARISONS and not first.is_float and first.op == args[1].op == "const":
         is_exact = all(x.dtype.lowest <= x.source <= x.dtype.highest for x in args)
         return const(getattr(operator, op)(first.source, args[1].source), BOOL) if is_exact else None
+    if op == "cast" and first.op == "cast" and first.dtype == INT64 and first.args[0].dtype == dtype == INT32:
+        return first.args[0]
     if len(args) == 2 and op in _WITH_IDENTITY:
         return _with_constant(op, *args) or _with_constant(op, *args[::-1])
     return None

@@ -194,7 +194,7 @@ class _Planner:
         return best
 
     def _strided_operands(self, task: Task, loop: Index, layouts: Layouts) -> Iterator[tuple[Stage, int]]:
-        """The operands that `loop` would read contiguously from a copy, and whose elements are read again."""
+        """The operands that `loop` would read contiguously from a copy, if that might repay the copy."""
         axes: dict[Stage, list[int | None]] = defaultdict(list)
         for load in task.loads:
             moving = [axis for axis, position in enumerate(load.at) if loop in free_in(position)]
@@ -205,7 +205,12 @@ class _Planner:
         for source, (axis, *others) in axes.items():
             layout = [x for x in layouts[source] or range(len(source.shape)) if source.shape[x] != 1]
             is_reused = iterations * (1 + len(others)) >= 2 * elements(source.shape)
-            if axis is not None and set(others) <= {axis} and axis != layout[-1] and is_reused:
+            if axis is None or set(others) - {axis} or axis == layout[-1]:
+                continue
+            # Even for one read, the routine that transposes whole squares beats a gather under a mask.
+            sides = [estimate(source.shape[x]) for x in (axis, layout[-1])]
+            is_square = min(sides) >= self.heuristics.min_transposed_side
+            if is_reused or (is_square and iterations >= elements(source.shape)):
                 yield source, axis
 
     def _copying(self, stage: Stage) -> float:

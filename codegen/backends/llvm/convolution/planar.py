@@ -12,6 +12,8 @@ from symgraph_codegen.backends.llvm.builder import POINTER, VOID, Module, Value,
 from symgraph_codegen.backends.llvm.scalar import across_lanes
 from symgraph_codegen.dtypes import INT32, INT64, SAFE_ADDITIONS, dtype_named
 
+_AHEAD = 4  # vectors
+
 
 def define_planar(module: Module, name: str) -> None:
     _, kind, *_ = name.split(".")
@@ -82,6 +84,8 @@ class _Routine:
         with b.loop(first, stop, carried=zeros) as step:
             offset = b.item(self.offsets, step.counter)
             pixels = [self.load(self.at(corner, offset)) for corner in reads]
+            # The processor does not follow so many planes by itself.
+            b.prefetch(self.at(self.at(reads[-1], offset), _AHEAD * self.lanes), level=1)
             taps = self.at(self.filters, b.add(b.mul(step.counter, patch.outputs), output))
             weights = [b.splat(b.item(taps, r, self.dtype), self.lanes) for r in range(self.height)]
             if skips_padding:
