@@ -93,7 +93,7 @@ class Winograd(Algorithm):
     """Takes the two tensors other than `gives`, in the order of image, filters and result.
 
     The image and the result have their channels last, and are padded with zeros to whole tiles. The filters
-    are (groups, outputs, channels, *window). When they are wanted, each of `splits` gives a term of their sum.
+    are (groups, outputs, channels, *window). If they are wanted, each of `splits` gives a term of their sum.
     """
 
     gives: int
@@ -148,7 +148,7 @@ class Winograd(Algorithm):
     def splits(self, heuristics: Heuristics) -> Size:
         """Into how many parts the tiles are divided. An even number keeps two threads busy to the end."""
         others, (fewest, most) = self._parts_of_split(heuristics), heuristics.winograd_split
-        each = min(max(estimate(self.tiles) * others // heuristics.winograd_parts, fewest), most)
+        each = minimum(maximum(self.tiles * others // heuristics.winograd_parts, fewest), most)
         count = minimum(self.tiles // (2 * each) * 2, self._bands)
         if self.gives == FILTERS:
             count = minimum(count, heuristics.max_partials // others)

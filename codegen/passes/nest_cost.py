@@ -157,7 +157,8 @@ class _Model:
         others = [x for x in range(len(self.profile.trips)) if x != vector]
         reducers = {x: [not moving >> x & 1 for _, moving in self.sinks] for x in others}
         always = [x for x in others if all(reducers[x])]
-        for inner in ([], always, *([x] for x in others if any(reducers[x]))):
+        # The first of equals wins, and the innermost loop has the shortest steps.
+        for inner in ([], always, *([x] for x in reversed(others) if any(reducers[x]))):
             yield (*(x for x in others if x not in inner), vector, *inner)
 
     def _is_legal(self, order: tuple[int, ...], vector: int) -> bool:
