@@ -1,5 +1,6 @@
 """Reductions over some axes, and the matrix product."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import is_
@@ -21,6 +22,7 @@ from symgraph.graph.variable import (
     Variable,
     constant,
 )
+from symgraph.ops.base import convert
 from symgraph.ops.batching import shifted
 from symgraph.ops.branches import IfElse
 from symgraph.ops.cotangents import routed
@@ -39,6 +41,8 @@ from symgraph.ops.views import (
     sizes_of,
     stacked,
 )
+
+_INT32_END = 1 << 31
 
 
 def wide(x: Array) -> Array:
@@ -148,7 +152,10 @@ def _at_winner(x: Variable, winner: ArgMax, values: Variable) -> Variable:
     flat = positions(sizes[first], first, x.ndim)
     for axis in others:
         flat = flat * sizes[axis] + positions(sizes[axis], axis, x.ndim)
-    return Switch(Eq(flat, insert_axes(winner(x), winner.axes)), values, constant(0, dtype=values.dtype))
+    found, lengths = insert_axes(winner(x), winner.axes), [x.type.shape[axis] or _INT32_END for axis in winner.axes]
+    if math.prod(lengths) < _INT32_END:  # as in a pooling's windows, whose positions then fill half the vectors
+        flat, found = convert(flat, "int32"), convert(found, "int32")
+    return Switch(Eq(flat, found), values, constant(0, dtype=values.dtype))
 
 
 def _of_winner(x: Variable, winner: ArgMax, t: Variable) -> Variable:

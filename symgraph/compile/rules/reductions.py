@@ -65,10 +65,15 @@ def position_of_extreme(
     at, extents = indices(x.shape), [x.shape[axis] for axis in axes]
     wins = x.load(at).apply("eq", best.load(best.at)) | x.load(at).apply("ne", x.load(at))
     other = value_of(volume(extents) - 1 if which == "minimum" else 0)
-    position = select(wins, value_of(flatten([at[axis] for axis in axes], extents)), other)
-    stage = reduction(position, at, x.shape, axes, which)
+    # A short group is never merged into one pass, and its positions need only half the vectors of an int64.
+    count, longest = volume(extents), min(lowering.sizes.heuristics.min_one_pass_length, INT32.highest)
+    is_short = isinstance(count, int) and count < longest
+    own, dtype = value_of(flatten([at[axis] for axis in axes], extents)), INT32 if is_short else INT64
+    stage = reduction(select(wins, own.cast(dtype), other.cast(dtype)), at, x.shape, axes, which)
     annotate(stage, name=lowering.name(node), origin=str(node.origin))
-    return stage
+    if not is_short:
+        return stage
+    return elementwise(stage.name, stage.shape, stage.load(indices(stage.shape)).cast(INT64), stage.origin)
 
 
 @lowers(reductions.ArgMax)
