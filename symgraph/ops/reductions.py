@@ -152,8 +152,13 @@ def _at_winner(x: Variable, winner: ArgMax, values: Variable) -> Variable:
     flat = positions(sizes[first], first, x.ndim)
     for axis in others:
         flat = flat * sizes[axis] + positions(sizes[axis], axis, x.ndim)
-    found, lengths = insert_axes(winner(x), winner.axes), [x.type.shape[axis] or _INT32_END for axis in winner.axes]
-    if math.prod(lengths) < _INT32_END:  # as in a pooling's windows, whose positions then fill half the vectors
+    found, lengths = (
+        insert_axes(winner(x), winner.axes),
+        [x.type.shape[axis] or _INT32_END for axis in winner.axes],
+    )
+    if (
+        math.prod(lengths) < _INT32_END
+    ):  # as in a pooling's windows, whose positions then fill half the vectors
         flat, found = convert(flat, "int32"), convert(found, "int32")
     return Switch(Eq(flat, found), values, constant(0, dtype=values.dtype))
 

@@ -9,7 +9,7 @@ from symgraph_codegen.algorithms.winograd import products_along
 from symgraph_codegen.ir import loops
 from tests.export.calling import exported, needs_linker
 from tests.helpers import assert_same, compiled, run, tune
-from tests.loop_trees import expressions, find, loop_tree
+from tests.loop_trees import expressions, find, loop_tree, parallel_kernels
 
 # Small tensors take Winograd's algorithm, in several parts, blocks and slabs.
 SMALL_WINOGRAD = {
@@ -235,3 +235,16 @@ def test_the_gradient_of_a_normalisation_keeps_one_mask_for_its_activation(rng):
     f = compiled(slopes, x)
     assert_same(f(x), run(slopes, x, mode="numpy"), slack=100)
     assert not any(x.op == "or" and len(x.free) > 1 for x in expressions(loop_tree(f)))
+
+
+def test_the_gradient_of_a_pooling_is_one_kernel_that_keeps_one_image(rng):
+    def slopes(x):
+        y = T.signal.pool.pool_2d(T.tanh(x.transpose(0, 3, 1, 2)), 3, True, 2, 1)
+        return T.grad(T.sum(y * y), x)
+
+    x = rng.standard_normal((64, 20, 20, 16), "float32")
+    with sg.config.change_flags(num_threads=2):
+        f = compiled(slopes, x)
+        assert_same(f(x), run(slopes, x, mode="numpy"), slack=2)
+    assert len(parallel_kernels(loop_tree(f))) == 1 and f.stats.scratch_bytes < x.nbytes / 2
+    assert not any(x.op == "read" and x.dtype.bits == 64 for x in expressions(loop_tree(f)))
