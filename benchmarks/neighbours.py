@@ -7,6 +7,7 @@ spellings computes one thing in several ways. It checks that they agree, and com
 fastest. Most compute a cost and its gradient.
 """
 
+import functools
 import itertools
 import statistics
 import sys
@@ -194,6 +195,7 @@ def masked_write(form):
     squares=lambda x: T.sum(x**2),
     inner_product=lambda x: x @ x,
     einsum=lambda x: T.einsum("i,i", x, x),
+    norm=lambda x: T.linalg.norm(x) ** 2,
     absolute=lambda x: T.sum(abs(x) ** 2),
 )
 def sum_of_squares(form):
@@ -226,8 +228,21 @@ def row_sums(form):
 
 
 @spelled(
+    slices=lambda x: x[1:] - x[:-1],
+    arange=lambda x: x[T.arange(1, 50_000)] - x[T.arange(49_999)],
+    constants=lambda x: x[np.arange(1, 50_000)] - x[np.arange(49_999)],
+)
+def differences(form):
+    x = floats(50_000)
+    return with_gradient(form(x), x)
+
+
+@spelled(
     whole=lambda x: T.tanh(x),
     stacked_loop=lambda x: T.stack([T.tanh(x[row]) for row in range(8)]),
+    filled_in_a_loop=lambda x: functools.reduce(
+        lambda y, k: T.set_subtensor(y[k], T.tanh(x[k])), range(8), x
+    ),
     joined_halves=lambda x: T.concatenate([T.tanh(x[:4]), T.tanh(x[4:])]),
 )
 def python_loop(form):
@@ -278,6 +293,7 @@ _CHAINS = {
     "right_first": lambda a, b, v: a @ (b @ v),
     "left_first": lambda a, b, v: a @ b @ v,
     "transposed": lambda a, b, v: v @ (a @ b).T,
+    "scaled": lambda a, b, v: (a @ b / 3) @ (3 * v),
     "einsum": lambda a, b, v: T.einsum("ij,jk,k->i", a, b, v),
 }
 
@@ -327,6 +343,33 @@ def trace_of_product(form):
 def diagonal_of_product(form):
     a, b = several(2, 1000, 64)
     return with_gradient(form(a, b), a, b)
+
+
+@spelled(
+    products=lambda x, a: x @ a @ x,
+    weighted=lambda x, a: T.sum(a * T.outer(x, x)),
+    trace=lambda x, a: T.trace(a @ T.outer(x, x)),
+    einsum=lambda x, a: T.einsum("i,ij,j", x, a, x),
+)
+def quadratic_form(form):
+    x, a = floats(400), floats(400, 400)
+    return with_gradient(form(x, a), x)
+
+
+@spelled(
+    row_sums=lambda x, a: T.sum(x @ a * x, axis=1),
+    diagonal=lambda x, a: T.diag(x @ a @ x.T),
+    einsum=lambda x, a: T.einsum("ni,ij,nj->n", x, a, x),
+)
+def mahalanobis(form):
+    x, a = floats(2000, 32), floats(32, 32)
+    return with_gradient(form(x, a), x)
+
+
+@spelled(keys_first=lambda q, k, v: q @ (k.mT @ v), scores_first=lambda q, k, v: q @ k.mT @ v)
+def linear_attention(form):
+    operands = several(3, 4, 1000, 16)
+    return with_gradient(form(*operands), *operands)
 
 
 @spelled(

@@ -106,8 +106,8 @@ def lower_variant(
         if usual and isinstance(length := leaves[x].shape[axis], Symbol):
             length.typical = usual
     cells = [*(None for _ in rewritten.outputs), *rewritten.updates]
-    rewritten = rewritten.with_results(rewrite_for_sizes(rewritten.results, cells, leaves, sizes))
-    operands = infer(toposort(rewritten.results), leaves, sizes)
+    respelled, operands = rewrite_for_sizes(rewritten.results, cells, leaves, sizes)
+    rewritten = rewritten.with_results(respelled)
     _mark_batch(longest, leaves, operands, heuristics)
     supplied = {
         x: Stage(x.name or f"input_{n}", dtype_of(x), stage_shape(x, leaves[x].shape))

@@ -43,14 +43,22 @@ def current_origin() -> Origin:
     return Origin(frame.f_code.co_filename, frame.f_lineno)
 
 
-@contextmanager
-def inheriting(origin: Origin) -> Iterator[None]:
-    """Give `origin` to the nodes built inside the block, so that rules need not pass it on."""
-    token = _inherited.set(origin)
-    try:
-        yield
-    finally:
-        _inherited.reset(token)
+class inheriting:
+    """Give `origin` to the nodes built inside the block, so that rules need not pass it on.
+
+    Every rule that is tried enters one, and a class is several times faster than `contextmanager`.
+    """
+
+    __slots__ = ("origin", "token")
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+
+    def __enter__(self) -> None:
+        self.token = _inherited.set(self.origin)
+
+    def __exit__(self, *error: object) -> None:
+        _inherited.reset(self.token)
 
 
 _recordings: ContextVar[tuple[set[Any], ...]] = ContextVar("recordings", default=())

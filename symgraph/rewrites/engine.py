@@ -56,10 +56,13 @@ def apply_rules(node: Variable, phases: Sequence[Phase]) -> Variable | None:
     return None
 
 
-def run(outputs: Sequence[Variable], *phases: Phase, otherwise: Rule | None = None) -> list[Variable]:
+def run(
+    outputs: Sequence[Variable], *phases: Phase, otherwise: Rule | None = None, is_simplified: bool = False
+) -> list[Variable]:
     """`outputs` after CSE, constant folding and these phases' rules. A rule's result is rewritten too.
 
-    `otherwise` is tried on each node that no rule matches.
+    `otherwise` is tried on each node that no rule matches. `is_simplified` says that the rules have already
+    been run on `outputs`, so they need only see the nodes that change.
     """
     final: dict[Variable, Variable] = {}
     merged: dict[Hashable, Variable] = {}
@@ -82,7 +85,8 @@ def run(outputs: Sequence[Variable], *phases: Phase, otherwise: Rule | None = No
                 rebuilt = owners.setdefault((variable.op, inputs), rebuilt.owner).outputs[variable.index]
             key = _key(rebuilt)
             if key not in merged and steps < _MAX_REWRITES_OF_A_NODE:
-                result = _fold_constants(rebuilt) or apply_rules(rebuilt, phases)
+                is_old = is_simplified and rebuilt is variable and not steps
+                result = None if is_old else _fold_constants(rebuilt) or apply_rules(rebuilt, phases)
                 if result is None and otherwise:
                     result = otherwise(rebuilt)
                 if result is not None:

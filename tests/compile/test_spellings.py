@@ -40,6 +40,7 @@ def with_slopes(build):
 N = 120
 PRODUCTS = {
     "chain": lambda a, b, v, i: a @ b @ v + v @ (b @ a).T,
+    "scaled": lambda a, b, v, i: -(i.sum() * (a @ b) / 3).T @ v,
     "sum": lambda a, b, v, i: (a @ b).sum(0),
     "inverse": lambda a, b, v, i: T.linalg.inv(a + 9 * T.eye(N)) @ b @ v,
     "diagonal": lambda a, b, v, i: T.diag(a - a @ b) + T.trace(b @ b),
@@ -72,6 +73,12 @@ def test_a_reordered_chain_stays_in_range(rng):
         with np.errstate(all="ignore"):
             assert_allclose(f(x, y, z), x @ y @ z, rtol=1e-5)
     assert work(f) < N**3 / 10
+    scaled = compiled(lambda a, b, v, s: (a @ b * s) @ v, a, b, v, np.float32(1))
+    for scale in np.float32([1e30, 1e-30]):  # the product of the three would underflow, or overflow
+        x, z = a / scale, v / np.sqrt(scale)
+        assert_allclose(scaled(x, b, z, scale), (x @ b * scale) @ z, rtol=1e-5)
+    twice = compiled(lambda a, b, v: (a @ b * 1e-30 * 1e30) @ v, a, b, v)
+    assert_allclose(twice(a, b, v * 1e-25), a @ b @ v * 1e-25, rtol=1e-5)
 
 
 def test_a_chain_keeps_its_order_if_a_symbol_could_make_the_other_one_worse(rng):
@@ -153,6 +160,7 @@ def test_masks_under_totals_need_no_positions():
         chosen = (abs(x) < 9) & (x != 0)
         cost = T.mean(T.log(abs(x[chosen])) * y[chosen]) + x[T.nonzero(chosen)] @ y[T.nonzero(chosen)]
         written = T.set_subtensor(y[chosen], x[chosen] - x[chosen].min())
+        written = T.inc_subtensor(written[y > 9], y[y > 9])
         return [cost, T.grad(T.sum(T.sqrt(abs(x[chosen]))), x), written, T.flatnonzero(chosen).sum()]
 
     x = np.resize(AWKWARD, (3, 11))
@@ -201,6 +209,29 @@ def test_the_gradient_of_a_python_loop_is_linear_in_its_length(rng):
     x = rng.normal(size=(14, 500))
     f = checked(with_slopes(lambda x: sum(k * x[k] ** 2 for k in range(1, 12))), x)
     assert f.stats.scratch_bytes < 3 * x.nbytes
+
+
+def test_an_array_that_a_python_loop_fills_is_not_copied_at_each_write(rng):
+    def build(x):
+        y = 2 * x
+        for k in [*range(1, 12), 3]:
+            y = T.set_subtensor(y[k], T.sin(y[k - 1]) + x[k])
+        return y
+
+    x = rng.normal(size=(14, 500))
+    whole = [stage for stage in stages(checked(build, x)) if stage.shape == x.shape and not stage.base]
+    assert len(whole) <= 3
+    checked(with_slopes(build), x)
+
+
+def test_indices_in_steps_of_one_are_a_slice(rng):
+    def build(x):
+        return x[T.arange(2, 9)] * x[np.arange(6, -1, -1)]
+
+    f = checked(with_slopes(build), rng.normal(size=9))
+    assert not any(stage.base for stage in stages(f))
+    with pytest.raises(IndexError):
+        f(np.ones(8))
 
 
 def test_a_loop_hoists_the_product_of_a_joined_input(rng):

@@ -1,5 +1,7 @@
 """Steps in the spellings that the sized rewrites match. Half are differentiated too."""
 
+from functools import reduce
+
 import numpy as np
 
 import symgraph.tensor as T
@@ -27,6 +29,7 @@ def chain(b, x):
     forms = [
         lambda p, q, u: p @ q @ u,
         lambda p, q, u: u @ (p @ q).T,
+        lambda p, q, u: -(p @ q / 3) @ u,
         lambda p, q, u: (p @ q).sum(b.pick([0, 1, None])),
         lambda p, q, u: p @ (T.outer(q @ u, u) @ q.T),
         lambda p, q, u: (p[None] @ q[None]) @ T.stack([u, -u])[:, :, None],
@@ -56,6 +59,10 @@ def one_hot(b, x):
     return _with_slope(b, b.apply(b.pick(forms), x, labels, v), x, v)
 
 
+def _next_row(x, k):
+    return T.set_subtensor(x[k], T.sin(x[k - 1]))
+
+
 def part(b, x):
     """A small part of what is stored whole."""
     x = _matrix(b, x)
@@ -70,6 +77,8 @@ def part(b, x):
         lambda p, q, i: T.trace(p @ q),
         lambda p, q, i: (p @ q)[i.flatten(), i.flatten()[::-1]],
         lambda p, q, i: T.cumsum(p, 0)[-1],
+        lambda p, q, i: p[T.arange(1, p.shape[0])] + p[np.arange(x.shape[0] - 1)[::-1]],
+        lambda p, q, i: reduce(_next_row, range(min(x.shape[0], 9)), p),
         lambda p, q, i: T.concatenate([p, q.T, p])[b.pick([1, slice(1, 2), slice(None, -3, -1)])],
         lambda p, q, i: T.stack([T.sin(p[k]) for k in range(min(x.shape[0], 6))]),
         lambda p, q, i: p[..., None] ** np.array([0, 3, 1, 2], x.dtype),

@@ -8,10 +8,9 @@ from symgraph.compile.runtime_sizes import Deferred, RuntimeSymbol
 from symgraph.compile.settling import settled
 from symgraph.compile.sized import rewrite_for_sizes
 from symgraph.graph.sizes import RuleError
-from symgraph.graph.traversal import substitute, toposort
+from symgraph.graph.traversal import substitute
 from symgraph.graph.variable import Apply, Constant, Op, Variable
 from symgraph.ops.branches import AtMost, IfElse
-from symgraph.ops.inference import infer
 from symgraph.ops.scan import Scan, changed_output
 from symgraph.rewrites import optimize
 from symgraph_codegen.dtypes import INT64
@@ -62,11 +61,11 @@ class _ScanRule(NodeRule):
         sizes, leaves = outer.sizes.for_body(), body.leaves([outer.operands[x] for x in node.inputs])
         roots = optimize(settled(substitute(self.op.roots, flags), leaves, sizes), has_runtime_sizes)
         cells = [*(None for _ in node.outputs), *body.carries, *(None for _ in body.stops)]
-        roots = rewrite_for_sizes(roots, cells, leaves, sizes)
+        roots, operands = rewrite_for_sizes(roots, cells, leaves, sizes)
         self.values = dict(zip(node.outputs, roots, strict=False))
         self.updates = dict(zip(body.carries, roots[len(node.outputs) :], strict=False))
         self.stops = roots[len(roots) - len(body.stops) :]
-        self.inner = Lowering(infer(toposort(roots), leaves, sizes), sizes, {}, outer.failures)
+        self.inner = Lowering(operands, sizes, {}, outer.failures)
         self.inner.computed = outer.computed
         own = outer.sizes.deferred.get(node, Deferred()).own
         # The sizes that this loop sets: how many steps it ran, and the lengths that only a step knows.

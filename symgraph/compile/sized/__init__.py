@@ -11,17 +11,19 @@ from symgraph.compile.sized.masks import with_masks_as_selects
 from symgraph.compile.sized.merging import with_backward_passes_merged
 from symgraph.compile.sized.parts import with_only_parts_computed
 from symgraph.compile.sized.shapes import Graph, Shapes
-from symgraph.compile.sized.slices import with_pieces_joined
+from symgraph.compile.sized.slices import with_pieces_joined, with_writes_joined
 from symgraph.compile.sized.sparse import with_zeros_skipped
 from symgraph.compile.sized.zeros import without_added_zeros
 from symgraph.graph.sizes import Operand
 from symgraph.graph.variable import Variable
+from symgraph.ops.inference import infer
 
 __all__ = ["broadcasts", "full_rows", "one_hot", "powers", "rewrite_for_sizes", "selections"]
 
 # Each gives the new results, or None if it found nothing to do.
 PASSES = [
-    with_masks_as_selects,
+    *[with_masks_as_selects] * 4,  # one masked write must be a select before the next can be
+    with_writes_joined,
     with_pieces_joined,
     with_zeros_skipped,
     with_only_parts_computed,
@@ -36,11 +38,16 @@ def rewrite_for_sizes(
     cells: Sequence[Variable | None],
     leaves: Mapping[Variable, Operand],
     sizes: RuntimeSizes,
-) -> list[Variable]:
-    """`cells` has, for each result, the shared variable or the carry that it updates, or None."""
+) -> tuple[list[Variable], dict[Variable, Operand]]:
+    """The new results, and what `infer` finds for their graph.
+
+    `cells` has, for each result, the shared variable or the carry that it updates, or None.
+    """
     shapes = Shapes(leaves, sizes)
-    graph = Graph(simplified(results, shapes), cells, shapes)
+    graph = Graph(simplified(results, shapes, is_simplified=True), cells, shapes)
     for rewrite in PASSES:
         if (changed := rewrite(graph)) is not None:
             graph = Graph(simplified(changed, shapes), cells, shapes)
-    return with_chains_reordered(graph) or graph.results
+    if (changed := with_chains_reordered(graph)) is not None:
+        graph = Graph(changed, cells, shapes)
+    return graph.results, shapes.operands(graph.order) or infer(graph.order, leaves, sizes)

@@ -1,6 +1,6 @@
 """Multiplying a chain of matrices in its cheapest order: `a @ b @ v` as `a @ (b @ v)`.
 
-Outer products, broadcasts, sums and inverses are links too, since gradients of chains are made of them.
+Outer products, broadcasts, sums, scalings and inverses are links too, since gradients are made of them.
 Another order has other intermediate values, which may overflow or underflow where the written ones do not.
 So the program checks them, and if they did, it computes the chain again as it was written.
 """
@@ -9,17 +9,17 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial, reduce
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from symgraph.compile.sized.shapes import Graph, Shapes, applied, number_like
 from symgraph.graph.sizes import Dims
 from symgraph.graph.traversal import toposort
-from symgraph.graph.variable import Apply, Variable, constant
+from symgraph.graph.variable import Apply, Op, Variable, constant
 from symgraph.ops.branches import IfElse
 from symgraph.ops.reductions import Dot, Max, Sum
-from symgraph.ops.scalar import Abs, And, Eq, Mul, Switch
+from symgraph.ops.scalar import Abs, And, Div, Eq, Mul, Ne, Neg, Switch
 from symgraph.ops.solvers import Inverse, Solve
 from symgraph.ops.views import Broadcast, DimShuffle, insert_axes, mT, shuffle
 from symgraph_codegen.ir import sizes
@@ -58,7 +58,7 @@ def with_chains_reordered(graph: Graph) -> list[Variable] | None:
 
     def change(old: Variable, new: Variable) -> Variable:
         if old in reordered:
-            product, is_sound = plan.build(chains.whole(old), copies)
+            product, is_sound = plan.build(chains.whole(old), chains.scalings[old], copies)
             product = product if old.ndim > 1 else shuffle(product, range(old.ndim))
             # The switch keeps the product out of the branch, where it would be stored and then copied.
             checked = IfElse()(is_sound, product, _as_written(old, chains.inner, copies))
@@ -84,25 +84,45 @@ class _Chains:
 
     def __init__(self, graph: Graph) -> None:
         self.shapes = graph.shapes
-        self.links = dict.fromkeys(x for x in graph.order if self._is_link(x))
+        self.links: dict[Variable, None] = {}
+        for x in graph.order:
+            if self._is_link(x, graph):
+                self.links[x] = None
+        self.scalings: dict[Variable, list[Variable]] = {}  # the links within each that scale it
         self.inner: set[Variable] = set()
         self.sides: dict[Variable, list[Chain]] = {}  # the operands of each link
-        if any(y in self.links for x in self.links for y in x.inputs):
+        if any(
+            self._feeds_only_links(x, graph) for x in self.links if not isinstance(x.op, DimShuffle | Sum)
+        ):
             for x in self.links:
                 self.sides[x] = self._sides(x)
-                readers = graph.readers.get(x, [None])
-                is_hidden = all(y in self.links and y and not isinstance(y.op, Inverse) for y in readers)
-                if is_hidden and x.ndim and len(self.whole(x)) <= _MAX_FACTORS:
+                self.scalings[x] = [z for y in x.inputs if y in self.inner for z in self.scalings[y]]
+                if _scaled(x) is not None:
+                    self.scalings[x].append(x)
+                if (
+                    self._feeds_only_links(x, graph)
+                    and max(len(self.whole(x)), len(self.scalings[x])) <= _MAX_FACTORS
+                ):
                     self.inner.add(x)
                 elif isinstance(x.op, Inverse):
                     self.sides[x] = [(_Factor(x),)]
 
+    def _feeds_only_links(self, x: Variable, graph: Graph) -> bool:
+        readers = graph.readers.get(x, [None])
+        return x.ndim > 0 and all(y in self.links and y and not isinstance(y.op, Inverse) for y in readers)
+
     def whole(self, x: Variable) -> Chain:
         return tuple(itertools.chain(*self.sides[x]))
 
-    def _is_link(self, x: Variable) -> bool:
+    def _is_link(self, x: Variable, graph: Graph) -> bool:
         op, shapes = x.op, self.shapes
-        if isinstance(op, DimShuffle):
+        if (source := _scaled(x)) is not None:
+            is_link = (
+                source in self.links
+                and source.ndim > 1
+                and all(map(_may_be_link, graph.readers.get(x, [None])))
+            )
+        elif isinstance(op, DimShuffle):
             orders = [(0, "x"), ("x", 0)] if x.inputs[0].ndim == 1 else [_transposed(x.inputs[0].ndim)]
             is_link = x.inputs[0].ndim > 0 and op.order in orders
         elif isinstance(op, Sum):
@@ -120,6 +140,8 @@ class _Chains:
     def _sides(self, x: Variable) -> list[Chain]:
         if isinstance(x.op, Inverse):
             return [(_Factor(x, is_solved=True),)]
+        if (source := _scaled(x)) is not None:
+            return [self.whole(source) if source in self.inner else (_Factor(source),)]
         first, *others = (self.whole(y) if y in self.inner else (_Factor(y),) for y in x.inputs)
         if isinstance(x.op, DimShuffle):
             return [first if x.op.order == (0, "x") else _turned(first)]
@@ -170,6 +192,18 @@ class _Chains:
             return 2 * volume([*self.shapes[x], self.shapes[x][0]])
         left, *others = self.sides[x]
         return _cost(left, others[0], self.shapes) if others else 0
+
+
+def _scaled(x: Variable) -> Variable | None:
+    """The array that `x` negates, or multiplies or divides by a scalar."""
+    if not (x.op is Mul or x.op is Div or x.op is Neg):
+        return None
+    arrays = [y for y in x.inputs if y.ndim]
+    return arrays[0] if len(arrays) == 1 and (x.op is Mul or arrays[0] is x.inputs[0]) else None
+
+
+def _may_be_link(x: Variable | None) -> bool:
+    return x is not None and (isinstance(x.op, Dot | DimShuffle) or _scaled(x) is not None)
 
 
 def _transposed(rank: int) -> tuple[int, ...]:
@@ -250,7 +284,7 @@ class _Plan:
                 return np.inf
             return best(left)[0] + best(right)[0] + estimate(_cost(left, right, self.shapes))
 
-        if _is_solved(whole) or best(whole)[0] == np.inf:
+        if len(whole) == 1 or best(whole)[0] == np.inf:
             return False
         pending = [whole]
         while pending:
@@ -262,17 +296,30 @@ class _Plan:
     def _is_planned(self, chain: Chain) -> bool:
         return len(chain) == 1 or chain in self.splits or _turned(chain) in self.splits
 
-    def build(self, chain: Chain, copies: Mapping[Variable, Variable]) -> tuple[Variable, Variable]:
+    def build(
+        self, chain: Chain, scalings: Sequence[Variable], copies: Mapping[Variable, Variable]
+    ) -> tuple[Variable, Variable]:
         """The product as a matrix, and whether no value on the way to it left the range of its dtype."""
-        product, _ = self._product(chain, copies)
+        product, conditions = self._product(chain, copies)
         k = self.splits[chain] if chain in self.splits else len(chain) - self.splits[_turned(chain)]
         (left, first), (right, second) = (self._product(x, copies) for x in (chain[:k], chain[k:]))
-        # An overflow leaves inf or NaN in the product. An outer product is checked without being formed.
-        is_outer = _shape(chain[:k], self.shapes)[2] == 1 and not any(x.is_solved for x in chain)
-        largest = (
-            applied(Mul, _largest(Abs(left)), _largest(Abs(right))) if is_outer else _largest(Abs(product))
-        )
-        return product, reduce(And, [*first, *second], largest < np.inf)
+        (_, rows, depth), columns = _shape(chain[:k], self.shapes), _shape(chain[k:], self.shapes)[2]
+        is_thin = isinstance(depth, int) and 2 * depth < min(estimate(rows), estimate(columns))
+        if is_thin and not any(x.is_solved for x in chain):  # a bound is cheaper than a pass over the product
+            largest = applied(Mul, _largest(Abs(left)), _largest(Abs(right)))
+            largest = applied(Mul, largest, number_like(2 * depth, largest))
+        else:
+            largest = _largest(Abs(product))
+        # An overflow leaves inf or NaN. An underflow matters only in a value that is multiplied again.
+        checks = first + second
+        for link in scalings:
+            scaled, largest = (
+                applied(cast(Op, link.op), *(x if y.ndim else copies.get(y, y) for y in link.inputs))
+                for x in (product, largest)
+            )
+            is_lost = _largest(_is_tiny(scaled) & Ne(product, 0))
+            checks, conditions, product = conditions, [*conditions, ~is_lost], scaled
+        return product, reduce(And, checks, Abs(largest) < np.inf)
 
     def _product(self, chain: Chain, copies: Mapping[Variable, Variable]) -> tuple[Variable, list[Variable]]:
         """The product, and the conditions that it and those before it did not underflow."""
@@ -301,11 +348,14 @@ def _largest(x: Variable) -> Variable:
     return Max(tuple(range(x.ndim)), allow_empty=True)(x)
 
 
+def _is_tiny(x: Variable) -> Variable:
+    return Abs(x) < number_like(float(np.finfo(x.dtype).tiny), x)
+
+
 def _did_not_underflow(product: Variable, operands: Sequence[Variable] | None) -> Variable:
     """A normal number has lost nothing. A zero is sound too, if no two elements have too small a product."""
-    tiny = number_like(float(np.finfo(product.dtype).tiny), product)
-    is_normal = ~_largest(Abs(product) < tiny)
+    is_normal = ~_largest(_is_tiny(product))
     if operands is None:
         return is_normal
     negated = (_largest(applied(Switch, Eq(x, 0), number_like(-np.inf, x), -Abs(x))) for x in operands)
-    return IfElse()(is_normal, constant(True), reduce(partial(applied, Mul), negated) >= tiny)
+    return IfElse()(is_normal, constant(True), ~_is_tiny(reduce(partial(applied, Mul), negated)))

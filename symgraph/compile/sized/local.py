@@ -27,8 +27,8 @@ def sized(*ops: type[Op]) -> Callable[[R], R]:
     return register
 
 
-def simplified(results: Sequence[Variable], shapes: Shapes) -> list[Variable]:
-    return run(results, Phase.SIMPLIFY, otherwise=partial(_first_match, shapes))
+def simplified(results: Sequence[Variable], shapes: Shapes, is_simplified: bool = False) -> list[Variable]:
+    return run(results, Phase.SIMPLIFY, otherwise=partial(_first_match, shapes), is_simplified=is_simplified)
 
 
 def _first_match(shapes: Shapes, out: Variable) -> Variable | None:

@@ -7,9 +7,10 @@ from functools import cached_property
 from symgraph.compile.runtime_sizes import RuntimeSizes
 from symgraph.graph.origin import inheriting
 from symgraph.graph.sizes import UNKNOWN, Dim, Dims, Operand, RuleError, padded
-from symgraph.graph.traversal import rebuild, toposort
-from symgraph.graph.variable import Constant, Op, Variable, constant
-from symgraph.ops.inference import inputs_read, is_size_arithmetic, size_value
+from symgraph.graph.traversal import nodes_of, rebuild, toposort
+from symgraph.graph.variable import Apply, Constant, Op, Variable, constant
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.inference import inputs_read, is_size_arithmetic, size_nodes, size_value
 from symgraph.ops.views import Broadcast, Reshape, Shape, insert_axes
 
 
@@ -22,6 +23,8 @@ class Shapes:
 
     def __init__(self, leaves: Mapping[Variable, Operand], sizes: RuntimeSizes) -> None:
         self.sizes, self.heuristics = sizes.for_body(), sizes.heuristics
+        self._open: set[Apply] = set()  # the nodes whose shape rules could not run
+        self._leaves, self._literals = leaves, dict[int, Variable]()
         self._shapes = {x: None if sizes.is_runtime(*y.shape) else y.shape for x, y in leaves.items()}
         self._values = {x: y.exact_value for x, y in leaves.items() if not sizes.is_runtime(y.value)}
         self._leaf_axes = {
@@ -37,27 +40,66 @@ class Shapes:
         if x not in self._shapes:
             is_ready = all(y in self._shapes for y in x.inputs)
             for y in [x] if is_ready else toposort([x], self._shapes):
-                if y not in self._shapes:
-                    self._shapes[y] = self._inferred(y) if y.ndim else ()
+                if y.owner is None:
+                    self._shapes.setdefault(
+                        y, y.data.shape if isinstance(y, Constant) else None if y.ndim else ()
+                    )
+                elif y not in self._shapes:
+                    if (found := self._inferred(y.owner)) is None:
+                        self._open.add(y.owner)
+                    for z in y.owner.outputs:
+                        self._shapes[z] = found[z.index] if found else None if z.ndim else ()
         return self._shapes[x]
 
     def are_known(self, x: Variable) -> bool:
         """Whether `x` and its inputs have shapes. So then have the inputs of each that is not a scalar."""
         return self.find(x) is not None and (x.ndim > 0 or all(self.find(y) is not None for y in x.inputs))
 
-    def _inferred(self, x: Variable) -> Dims | None:
-        if x.op is None:
-            return x.data.shape if isinstance(x, Constant) else None
-        values = {y: self.value(y) for y in x.op.size_operands(x.inputs)}
-        shapes = [self._shapes[y] for y in x.inputs]
-        if x.op.sets_sizes or None in shapes or any(value is UNKNOWN for value in values.values()):
+    def _inferred(self, node: Apply) -> Sequence[Dims] | None:
+        distinct = {self._shapes[x] for x in node.inputs} - {()}
+        if isinstance(node.op, Elemwise) and len(distinct) <= 1:  # most nodes, and their rule would be slow
+            return None if (shape := next(iter(distinct), ())) is None else [shape]
+        values = {x: self.value(x) for x in node.op.size_operands(node.inputs)}
+        operands = [
+            Operand(shape, values.get(x, UNKNOWN))
+            for x in node.inputs
+            if (shape := self._shapes[x]) is not None
+        ]
+        if (
+            node.op.sets_sizes
+            or len(operands) < len(node.inputs)
+            or any(n is UNKNOWN for n in values.values())
+        ):
             return None
-        operands = [Operand(self[y], values.get(y, UNKNOWN)) for y in x.inputs]
         try:
-            shape = x.op.shapes(self.sizes, *operands)[x.index]
+            shapes = node.op.shapes(self.sizes, *operands)
         except RuleError:
             return None  # lowering will raise it, with the user's names and line
-        return None if self.sizes.is_runtime(*shape) else shape
+        return None if any(self.sizes.is_runtime(*shape) for shape in shapes) else shapes
+
+    def operands(self, order: Sequence[Variable]) -> dict[Variable, Operand] | None:
+        """What `infer` gives for a whole graph, without inferring it again, if the program sets no size."""
+        nodes, sizes = nodes_of(order), size_nodes(order)
+        variables = [*self._leaves, *order, *(y for node in nodes for y in node.outputs)]
+        if any(self.find(x) is None for x in variables) or not self._open.isdisjoint(nodes):
+            return None
+        if any(self.value(x) is UNKNOWN for x in sizes):
+            return None
+        found = {
+            x: Operand(self[x], self.value(x) if x in sizes or isinstance(x.op, Shape | None) else UNKNOWN)
+            for x in dict.fromkeys(variables)
+        }
+        try:
+            for shape in dict.fromkeys(x.shape for x in found.values()):
+                self.sizes.check_shape(shape)
+        except RuleError:
+            return None
+        return found | dict(self._leaves)
+
+    def note_equal(self, new: Variable, old: Variable) -> None:
+        """Spare inferring the shape of `new`."""
+        if (shape := self._shapes.get(old)) and all(self.find(y) is not None for y in new.inputs):
+            self._shapes.setdefault(new, shape)
 
     def value(self, size: Variable) -> Dim:
         """The value of an integer scalar that a shape depends on, or UNKNOWN if it comes from data."""
@@ -83,7 +125,7 @@ class Shapes:
     def canonical_length(self, size: Dim) -> Variable | None:
         """A constant for a literal, or the length of a leaf's axis. Neither keeps another node alive."""
         if isinstance(size, int):
-            return constant(size)
+            return self._literals.get(size) or self._literals.setdefault(size, constant(size))
         leaf, axis = self._leaf_axes.get(size, (None, 0))
         return None if leaf is None else Shape(axis)(leaf)
 
@@ -145,6 +187,7 @@ class Graph:
         """As `rebuild`, where `change` gives None to keep a node. The result is None if it kept them all."""
 
         def changed(old: Variable, new: Variable) -> Variable:
+            self.shapes.note_equal(new, old)
             with inheriting(old.origin):
                 result = change(old, new)
             return new if result is None else result

@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from symgraph.compile.sized.local import sized
 from symgraph.compile.sized.parts import written_by
 from symgraph.compile.sized.shapes import Graph, Shapes, applied, number_like, with_rank
 from symgraph.graph.sizes import Dim, Operand
-from symgraph.graph.variable import Variable, constant
+from symgraph.graph.variable import Constant, Variable, constant
 from symgraph.ops.cumulative import CumSum
 from symgraph.ops.indexing import Gather, Pad, Scatter, Slice, Strided, is_sparse
 from symgraph.ops.scalar import Add, Or
 from symgraph.ops.sorting import ArgSort, ArgTopK, Sort
-from symgraph.ops.views import Broadcast, Concatenate, DimShuffle, insert_axes, positions, shuffle
+from symgraph.ops.views import Broadcast, Concatenate, DimShuffle, Iota, insert_axes, positions, shuffle
 from symgraph.rewrites.patterns import number
 
 
@@ -116,6 +118,65 @@ def piece_of_joined(op: Slice | Gather, out: Variable, shapes: Shapes) -> Variab
     return None
 
 
+@sized(Gather, Scatter)
+def evenly_spaced_indices(op: Gather | Scatter, out: Variable, shapes: Shapes) -> Variable | None:
+    """x[arange(a, b)] = x[a:b], which needs no check, and is read or written a vector at a time."""
+    x, *values, index = out.inputs
+    is_read = isinstance(op, Gather)
+    if index.ndim != 1 or len(values) != (0 if is_read else 1) or not (is_read or is_sparse(out)):
+        return None
+    places, length = _progression(index, shapes), shapes[x][op.axis]
+    if not (
+        places
+        and isinstance(length, int)
+        and 0 <= min(places[0], places[-1]) <= max(places[0], places[-1]) < length
+    ):
+        return None
+    if is_read:
+        return Slice(op.axis, open_stop=places.stop < 0)(x, *_bounds(places))
+    lengths = shapes.lengths(out)
+    lengths[op.axis] = constant(len(places))
+    part = Broadcast()(applied(Add, values[0], x.inputs[0]), *lengths)
+    return Pad(op.axis, open_stop=places.stop < 0)(part, constant(length), *_bounds(places))
+
+
+def _progression(index: Variable, shapes: Shapes) -> range | None:
+    """The indices, if they are a constant that rises or falls in steps of 1, or `arange` with an offset."""
+    (count,) = shapes[index]
+    if isinstance(index, Constant) and count > 1 and abs(step := int(index.data[1] - index.data[0])) == 1:
+        first = int(index.data[0])
+        return range(first, first + step * count, step) if (np.diff(index.data) == step).all() else None
+    terms = index.inputs if index.op is Add else (index, constant(0))
+    for counter, offset in (terms, terms[::-1]):
+        if isinstance(counter.op, Iota) and isinstance(count, int) and (start := number(offset)) is not None:
+            return range(int(start), int(start) + count)
+    return None
+
+
+def _item_written(x: Variable, shapes: Shapes) -> int | None:
+    """The k of set_subtensor(y[k], v), if it is a constant within bounds."""
+    if not (isinstance(x.op, Scatter) and x.op.overwrite and len(x.inputs) == 3):
+        return None
+    index, length = number(x.inputs[2]), shapes[x][x.op.axis]
+    return (
+        int(index) % length
+        if isinstance(length, int) and index is not None and -length <= index < length
+        else None
+    )
+
+
+@sized(Gather)
+def item_of_written(op: Gather, out: Variable, shapes: Shapes) -> Variable | None:
+    """An item is read from the write that set it, or from before the writes of other items."""
+    x, write = out.inputs[0], Scatter(op.axis, overwrite=True)
+    places = _literal_range_of(out, shapes) if x.op == write else None
+    while places and x.op == write and (place := _item_written(x, shapes)) is not None:
+        if place == places.start:
+            return shapes.broadcast(x.inputs[1], out)
+        x = x.inputs[0]
+    return None if x is out.inputs[0] else op(x, *out.inputs[1:])
+
+
 @sized(CumSum)
 def suffix_sums_of_last(op: CumSum, out: Variable, shapes: Shapes) -> Variable | None:
     """The gradient of cumsum(x)[-1] is the same for every element."""
@@ -134,7 +195,8 @@ def with_pieces_joined(graph: Graph) -> list[Variable] | None:
     Otherwise each piece would cost as much as the whole.
     """
     shapes, terms = graph.shapes, dict[Variable, list[Variable]]()
-    if sum(written_by(x) is not None for x in graph.order) <= shapes.heuristics.max_fused_pieces:
+    most = shapes.heuristics.max_fused_pieces
+    if sum(written_by(x) is not None for x in graph.order) <= most:
         return None
     for x in graph.order:
         if x.op in (Add, Or) and x.ndim and x in graph.readers and shapes.are_known(x):
@@ -142,15 +204,15 @@ def with_pieces_joined(graph: Graph) -> list[Variable] | None:
             lists = [terms.pop(y) if flag else [y] for y, flag in zip(x.inputs, is_inner, strict=True)]
             shorter, terms[x] = sorted(lists, key=len)
             terms[x] += shorter
+    terms = {x: xs for x, xs in terms.items() if sum(written_by(y) is not None for y in xs) > most}
     copies: dict[Variable, Variable] = {}
 
     def change(old: Variable, new: Variable) -> Variable:
-        is_long = len(terms.get(old, ())) > shapes.heuristics.max_fused_pieces
-        joined = _joined(new, [copies.get(y, y) for y in terms[old]], shapes) if is_long else None
+        joined = _joined(new, [copies.get(y, y) for y in terms[old]], shapes) if old in terms else None
         copies[old] = new if joined is None else joined
         return copies[old]
 
-    return graph.replaced(change)
+    return graph.replaced(change) if terms else None
 
 
 def _joined(total: Variable, terms: list[Variable], shapes: Shapes) -> Variable | None:
@@ -198,3 +260,30 @@ def _piece(x: Variable, shapes: Shapes) -> _Piece | None:
         return None
     item, lengths[axis] = insert_axes(with_rank(x.inputs[1], x.ndim - 1), [axis]), constant(1)
     return _Piece(axis, range(length)[int(index) :][:1], Broadcast()(item, *lengths))
+
+
+def with_writes_joined(graph: Graph) -> list[Variable] | None:
+    """An array that a Python loop fills item by item is a join. Otherwise each write would copy all of it."""
+    shapes, items = graph.shapes, dict[Variable, dict[int, Variable]]()
+    bases: dict[Variable, Variable] = {}
+    for x in graph.order:
+        is_write = isinstance(x.op, Scatter) and x in graph.readers and shapes.are_known(x)
+        if is_write and (place := _item_written(x, shapes)) is not None:
+            before = x.inputs[0]
+            continues = before in items and before.op == x.op and len(graph.readers[before]) == 1
+            items[x], bases[x] = (items.pop(before), bases[before]) if continues else ({}, before)
+            items[x][place] = x.inputs[1]
+    items = {x: found for x, found in items.items() if len(found) > shapes.heuristics.max_fused_pieces}
+    copies: dict[Variable, Variable] = {}
+
+    def change(old: Variable, new: Variable) -> Variable:
+        if old in items and isinstance(old.op, Scatter) and 2 * len(items[old]) > shapes[old][old.op.axis]:
+            axis, base = old.op.axis, copies.get(bases[old], bases[old])
+            pieces = [Gather(axis)(base, constant(k)) for k in range(shapes[old][axis])]
+            for place, values in items[old].items():
+                pieces[place] = shapes.broadcast(copies.get(values, values), pieces[place])
+            new = Concatenate(axis)(*(insert_axes(x, [axis]) for x in pieces))
+        copies[old] = new
+        return new
+
+    return graph.replaced(change) if items else None
