@@ -60,12 +60,13 @@ class Heuristics:
     far_bytes: int = 16 << 20  # a second pass over this much misses the cache...
     far_byte_cost: int = 6  # ...at this cost for each byte of an element
 
-    # Matmuls. A small or narrow one fuses better as a plain reduction.
-    min_matmul_work: int = 1 << 13  # multiply-adds
-    min_step_matmul_work: int = 1 << 10  # the same in a loop's step, which repays compiling the microkernel
+    # Matmuls
+    min_matmul_work: int = 1 << 13  # multiply-adds; fewer do not repay compiling the microkernel
+    min_step_matmul_work: int = 1 << 10  # the same in a loop's step
     matmul_call_cycles: int = 180  # what one call of the microkernel costs besides its tiles
-    narrow_matmul: int = 4  # the microkernel needs more rows and more columns than this
-    narrow_expanding_matmul: int = 8  # the same, where a plain reduction could recompute an operand inline
+    narrow_matmul: int = (
+        4  # a stack or a convolution needs more rows and columns than this for the microkernel
+    )
     max_plain_loops: int = 4  # a convolution with more loops makes a poor nest, however few rows it has
     microkernel_load_cost: float = 0.3  # of loading one operand, relative to a multiply-add
     rare_tile_penalty: float = 1.1  # on every register tile but the usual one, since each must be compiled
@@ -77,7 +78,7 @@ class Heuristics:
     min_panel_reuse: int = 4  # calls that read a right operand, for it to be packed once before them all...
     min_panel_work: int = 1 << 23  # ...if they take this many multiply-adds,
     max_panel_bytes: int = 64 << 20  # and the copy is no larger than this
-    max_streamed_panel_bytes: int = 4 << 20  # the same, in a kernel that idles threads to save memory
+    max_kept_panel_bytes: int = 4 << 20  # the same through a whole loop, or where threads idle to save memory
     min_packed_elements: int = 1 << 16  # a copy this large, for one matmul, is made a block at a time
 
     # Convolutions

@@ -19,11 +19,16 @@ from symgraph_codegen.ir.sizes import (
 )
 from symgraph_codegen.ir.stages import Stage
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.cost import elements, is_thin, multiply_add_cycles
+from symgraph_codegen.passes.cost import elements, is_short, is_thin, lane_use, multiply_add_cycles
 from symgraph_codegen.passes.dataflow import Contraction, Dataflow
 from symgraph_codegen.passes.placement import in_memory_order
 from symgraph_codegen.target import Target
 
+_FUSION_BIAS = 1.2  # in favour of a plain reduction, which shares a nest and needs no routine
+_STALLED = 1.5  # how much slower than its limit a loop with few independent sums runs
+_STREAMING_CYCLES = 3  # to pass a vector through scratch, and to lose what its readers would have shared
+_TRANSPOSING_CYCLES = 2.5  # for each vector of a right operand that is packed from columns
+_EDGE_CYCLES = 6  # to store the ragged end of a row
 _CALL_ROWS = 5  # a call of the microkernel costs as much as this many more rows
 _STRAGGLING = 0.125  # the share of a block by which threads typically finish apart
 
@@ -36,7 +41,7 @@ def match_contractions(flow: Dataflow, target: Target) -> Dataflow:
         contraction = _match(definition, target.heuristics) if definition.combine == "add" else None
         if contraction and _is_stack_of_small(contraction, definition, target):
             continue
-        if contraction and _suits_microkernel(contraction, definition, flow, target.heuristics):
+        if contraction and _suits_microkernel(contraction, definition, flow, target):
             found[stage] = contraction
     return replace(flow, contractions=found)
 
@@ -100,9 +105,8 @@ def _is_stack_of_small(contraction: Contraction, stage: Stage, target: Target) -
     )
 
 
-def _suits_microkernel(
-    contraction: Contraction, stage: Stage, flow: Dataflow, heuristics: Heuristics
-) -> bool:
+def _suits_microkernel(contraction: Contraction, stage: Stage, flow: Dataflow, target: Target) -> bool:
+    heuristics = target.heuristics
     least = heuristics.min_matmul_work
     if flow.body.is_step and len(stage.loops) == 3:
         least = min(least, heuristics.min_step_matmul_work)
@@ -111,9 +115,43 @@ def _suits_microkernel(
     rows, columns = estimate(contraction.rows.extent), estimate(contraction.columns.extent)
     if len(stage.loops) > heuristics.max_plain_loops:
         return columns > heuristics.narrow_matmul
-    if contraction.left.source in flow.expanding or contraction.right.source in flow.expanding:
-        return min(rows, columns) > heuristics.narrow_expanding_matmul
-    return min(rows, columns) > heuristics.narrow_matmul
+    # A plain reduction could compute these in its own nest, and would not have to store them.
+    expanding = [x for x in contraction.operands if x in flow.expanding]
+    if len(stage.loops) > 3 or not target.vectorizes:
+        return min(rows, columns) > (heuristics.short_loop if expanding else heuristics.narrow_matmul)
+    streaming = _STREAMING_CYCLES * sum(elements(x.shape) for x in expanding) / target.lanes(stage.dtype)
+    return _FUSION_BIAS * _microkernel_cycles(contraction, target) + streaming < _plain_cycles(
+        contraction, target
+    )
+
+
+def _microkernel_cycles(contraction: Contraction, target: Target) -> float:
+    """The time of a matmul of three loops, as calls of the microkernel."""
+    processor, dtype, right = target.processor, contraction.left.dtype, contraction.right
+    rows, columns, depth = (estimate(loop.extent) for loop in contraction.loops)
+    tile = microkernel_for(dtype, rows, columns, target)
+    step = multiply_add_cycles(tile.rows * tile.columns, dtype, target)
+    tiles = -(-rows // tile.rows) * -(-columns // tile.columns)
+    cycles = tiles * depth * max(step, _STALLED * processor.latency)
+    if stride(flatten(right.at, right.source.shape), contraction.columns) != 1:
+        cycles += _TRANSPOSING_CYCLES * depth * columns / target.lanes(dtype)
+    edges = rows * _EDGE_CYCLES if columns % tile.columns and not target.free_masks else 0
+    return target.heuristics.matmul_call_cycles + cycles + edges
+
+
+def _plain_cycles(contraction: Contraction, target: Target) -> float:
+    """The time of a matmul of three loops, as a reduction with vectors along its larger operand."""
+    processor, dtype, depth = target.processor, contraction.left.dtype, contraction.depth
+    thin, wide = sorted(contraction.loops[:2], key=lambda loop: estimate(loop.extent))
+    large = contraction.left if wide is contraction.rows else contraction.right
+    is_along_depth = stride(flatten(large.at, large.source.shape), depth) == 1
+    vectors = elements([wide.extent, depth.extent]) / target.lanes(dtype)
+    vectors /= lane_use((depth if is_along_depth else wide).extent, dtype, target)
+    # Unrolled, the thin side shares each vector, and its sums do not wait for each other.
+    is_unrolled = is_short(thin.extent, target.heuristics) and not is_short(wide.extent, target.heuristics)
+    each = _STALLED / processor.multiply_adds if is_unrolled else processor.latency / _STALLED
+    totals = elements([wide.extent, thin.extent]) * processor.latency / _STALLED if is_along_depth else 0
+    return vectors * (1 + each * estimate(thin.extent)) + totals
 
 
 def microkernel_for(dtype: DType, rows: Size, columns: Size, target: Target) -> Microkernel:

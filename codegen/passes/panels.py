@@ -115,8 +115,13 @@ def _with_shared_panels(
     around = list(itertools.takewhile(lambda region: region.leaves_alone(right.buffer, sizes), regions))
     if not around or lookups_in(sizes) or _mention([*sizes, right.buffer.size], run_time):
         return [matmul]
-    most_bytes = limits.max_streamed_panel_bytes if around[0].saves_memory else limits.max_panel_bytes
-    is_small = _is_positive(most_bytes + 1 - block.depth * block.columns * right.buffer.dtype.itemsize)
+    size_in_bytes = block.depth * block.columns * right.buffer.dtype.itemsize
+    if isinstance(size_in_bytes, int) and size_in_bytes > limits.max_kept_panel_bytes:
+        del around[1:]
+    is_kept = len(around) > 1 or around[0].saves_memory
+    is_small = _is_positive(
+        (limits.max_kept_panel_bytes if is_kept else limits.max_panel_bytes) + 1 - size_in_bytes
+    )
     pays = is_small * _is_reused(matmul, block, math.prod(region.steps for region in around), limits)
     if pays == 0:
         return [matmul]

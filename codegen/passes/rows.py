@@ -129,6 +129,8 @@ def _matmul_row(task: Task, contraction: Contraction, heuristics: Heuristics) ->
         )
         has_small_result = is_cheap and depth >= 2 * max(rows, columns, heuristics.depth_per_partial)
         has_few_rows = rows <= min(heuristics.few_rows, columns // 2)
+        # With a small batch, dividing the columns needs no partial results, and keeps the epilogue.
+        has_small_result &= rows > 2 * heuristics.min_matmul_block_rows or columns < heuristics.many_columns
     else:  # The windows of a convolution overlap, so its left operand is far smaller than rows times depth.
         is_narrow = columns < heuristics.many_columns or depth >= heuristics.depth_per_column * columns
         has_small_result = is_narrow and depth >= max(rows, heuristics.long_depth)

@@ -262,3 +262,13 @@ def test_long_attention_takes_one_head_at_a_time(attention, key_heads, symbolic,
     monkeypatch.setattr(target, "host", lambda: small)
     arrays = random(rng, (2, 3, 170, 10), *[(2, key_heads, 181, 10)] * 2)
     assert_matches_oracle(with_gradients(attention), *arrays, symbolic=symbolic, slack=10)
+
+
+def test_thin_matmuls_are_plain_reductions_and_others_call_the_microkernel(rng):
+    def build(x, *weights):
+        return [x @ w for w in weights]
+
+    arrays = random(rng, (300, 200), (200, 2), (200, 24))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), build(*arrays), slack=8)
+    assert [matmul.extents[1] for matmul in find(loops.Matmul, loop_tree(f))] == [24]
