@@ -247,7 +247,7 @@ class Cholesky(Algorithm):
             last = factor[n - 1, n - 1]  # any NaN reaches it, and OpenBLAS does not report one
             order.set(select(equal(info, 0) & last.apply("isnan"), value_of(n).cast(INT32), info))
         for _ in if_generated(code, n, limit):
-            columns = code.array("columns", a.dtype, n, n)
+            columns = code.padded("columns", a.dtype, n, n, VECTORS)
             for j in code.range(0, n):
                 for i in code.range(j, n):
                     columns[j, i] = a[i, j]
@@ -255,14 +255,14 @@ class Cholesky(Algorithm):
                 for _ in code.if_below(0, first):
                     _subtract_earlier_columns(code, columns, first, width)
                 for j in code.range(first, first + width):
-                    for i in code.each(j, n, columns, VECTORS):
+                    for i in code.each_padded(j, n, columns, VECTORS):
                         columns[j, i] = columns[j, i] - dot(
                             code, columns.T.row(j), columns.T.row(i), first, j
                         )
                     fails = equal(order.value, 0) & ~(columns[j, j] > 0)
                     order.set(select(fails, value_of(j + 1).cast(INT32), order.value))
                     root = code.let(columns[j, j].apply("sqrt"))
-                    for i in code.each(j + 1, n, columns):
+                    for i in code.each_padded(j + 1, n, columns, 1):
                         columns[j, i] = columns[j, i] / root
                     columns[j, j] = root
             for i in code.range(0, n):
@@ -294,8 +294,8 @@ def _subtract_earlier_columns(code: Code, columns: Array, first: Size, width: Si
 class CholeskyAdjoint(Algorithm):
     """From the factor L and its cotangent G, the cotangent X of the matrix's lower triangle.
 
-    S = X + X.T is the symmetric matrix for which S @ L has the lower triangle of G. So each row of S follows
-    from the later ones by substitution. That takes a sixth of the operations of the closed formula.
+    S = X + X.T is the symmetric matrix for which S @ L has the lower triangle of G. So each column of S
+    follows from the later ones by substitution. That takes a sixth of the operations of the closed formula.
     """
 
     def work(self, *shapes: Shape) -> Size:
@@ -306,41 +306,36 @@ class CholeskyAdjoint(Algorithm):
         return True
 
     def write(self, code: Code, /, *arrays: Array) -> None:
-        factor, given, s = arrays
-        n, heuristics, one = factor.shape[0], code.heuristics, const(1, s.dtype)
-        for first, side in blocks(
-            code, n, heuristics.max_generated_cholesky, heuristics.adjoint_block, backwards=True
-        ):
-            end = first + side
-            own, beside = s.part((first, first), (side, side)), s.part((first, end), (side, n - end))
-            diagonal, below = (
-                factor.part((first, first), (side, side)),
-                factor.part((end, first), (n - end, side)),
-            )
-            for i in code.range(first, n):
-                for j in code.range(first, minimum(i + 1, end)):
-                    s[j, i] = given[i, j]
+        factor, given, x = arrays  # `x` holds the lower triangle of S until its diagonal is halved
+        n, limit, step = x.shape[0], code.heuristics.max_generated_cholesky, code.heuristics.adjoint_block
+        for i, j in elements(code, x):
+            x[i, j] = select(value_of(j) <= value_of(i), given[i, j], 0)
+        for first, side in blocks(code, n, limit, step, backwards=True):
+            end, one = first + side, const(1, x.dtype)
+            own, diagonal = (y.part((first, first), (side, side)) for y in (x, factor))
             for _ in code.if_below(end, n):
-                gemm(code, beside, below.T, s.part((end, end), (n - end, n - end)), -1, 1)
-                blas(code, "trsm", s.dtype, "R", "U", "T", "N", n - end, side, one, diagonal, n, beside, n)
-                copy(code, s.part((end, first), below.shape), beside.T)
-                gemm(code, own, below.T, beside.T, -1, 1)
-            _solve_symmetric(code, diagonal, own)
+                under, below = (y.part((end, first), (n - end, side)) for y in (x, factor))
+                later, extents = x.part((end, end), (n - end, n - end)), (side, n - end)
+                # under = (under - later @ below) @ inv(diagonal), all of which Fortran sees transposed.
+                blas(code, "symm", x.dtype, "R", "U", *extents, -one, later, n, below, n, one, under, n)
+                blas(code, "trsm", x.dtype, "L", "U", "N", "N", *extents, one, diagonal, n, under, n)
+                gemm(code, own, under.T, below, -1, 1)
+            _solve_symmetric(code, diagonal, own, n if first == 0 else minimum(n, max(limit, step)))
         for i in code.range(0, n):
-            s[i, i] = s[i, i] * 0.5
-            for j in code.each(i + 1, n, s):
-                s[i, j] = 0
+            x[i, i] = x[i, i] * 0.5
 
 
-def _solve_symmetric(code: Code, factor: Array, s: Array) -> None:
-    """Replace the upper triangle of `factor.T @ s`, which `s` holds, by the symmetric `s` itself."""
-    n = factor.shape[0]
+def _solve_symmetric(code: Code, factor: Array, block: Array, longest: Size) -> None:
+    """Replace the lower triangle of `s @ factor`, which `block` holds, by that of the symmetric `s`."""
+    n, s = factor.shape[0], code.padded("symmetric", block.dtype, longest, longest, VECTORS)
     for j in code.backwards(0, n):
         column, inverse = factor.T.row(j), code.let(1 / factor[j, j])
-        for i in code.each(j + 1, n, s, VECTORS):
-            s[j, i] = (s[j, i] - dot(code, column, s.T.row(i), j + 1, n)) * inverse
-        rest = code.variable(s[j, j])
+        for i in code.each_padded(j + 1, n, s, VECTORS):
+            s[j, i] = dot(code, column, s.T.row(i), j + 1, n)
+        rest = code.variable(block[j, j])
         for i in code.range(j + 1, n):
-            s[i, j] = s[j, i]
-            rest.set(fma(-column[i], s[j, i], rest.value))
-        s[j, j] = rest.value * inverse
+            solved = code.let((block[i, j] - s[j, i]) * inverse)
+            s[i, j] = s[j, i] = block[i, j] = solved
+            block[j, i] = 0
+            rest.set(fma(-column[i], solved, rest.value))
+        s[j, j] = block[j, j] = rest.value * inverse

@@ -137,6 +137,17 @@ class Code:
         self._scratch.add(memory.buffer)
         return Array(self, memory, shape)
 
+    def padded(self, name: str, dtype: DType, rows: Size, columns: Size, vectors: int) -> Array:
+        """A matrix of scratch for `each_padded`. Zeros follow each row, where its last vectors may run on."""
+        lanes = self._lanes_for(dtype, columns, vectors)
+        if lanes == 1:
+            return self.array(name, dtype, rows, columns)
+        whole = self.array(name, dtype, rows, columns + lanes)
+        for i in self.range(0, rows):
+            for j in self._loop(columns, columns + lanes, 1, lanes):
+                whole[i, j] = 0
+        return whole.part((0, 0), (rows, columns))
+
     def variable(self, initial: Expr) -> Variable:
         return Variable(self, initial)
 
@@ -161,7 +172,13 @@ class Code:
 
         With several `vectors` at a time, the reductions in its body do not wait for one another.
         """
-        return self._loop(start, stop, 1, self._lanes_for(along, vectors))
+        return self._loop(start, stop, 1, self._lanes_along(along, vectors))
+
+    def each_padded(self, start: Size, stop: Size, along: Array, vectors: int) -> Iterator[Size]:
+        """As `each`, along a `padded` matrix. It may run a little past `stop`, so it needs no masked tail."""
+        lanes = self._lanes_along(along, vectors)
+        for first in self.range(start, stop, lanes):
+            yield from self._loop(first, first + lanes, 1, lanes)
 
     def reduce(
         self, combine: str, start: Size, stop: Size, term: Callable[[Size], Expr], along: Array
@@ -173,7 +190,7 @@ class Code:
                 fuses = combine == "add" and x.op == "mul" and x.is_float
                 total = fma(x.args[0], x.args[1], total) if fuses else total.apply(combine, x)
             return total
-        lanes = self._lanes_for(along, 1)
+        lanes = self._lanes_along(along, 1)
         register = Register("total", along.dtype, lanes * self.lanes, combine)
         self.add(loops.Reset(register))
         for i in self._loop(start, stop, 1, lanes):
@@ -223,11 +240,13 @@ class Code:
             cells.append(x)
         self.call(routine, *cells)
 
-    def _lanes_for(self, along: Array, vectors: int) -> int:
-        if self.lanes > 1 or along.strides[-1] != 1:
+    def _lanes_along(self, along: Array, vectors: int) -> int:
+        return self._lanes_for(along.dtype, along.shape[-1], vectors) if along.strides[-1] == 1 else 1
+
+    def _lanes_for(self, dtype: DType, length: Size, vectors: int) -> int:
+        if self.lanes > 1 or self.is_unrolled:
             return 1
-        lanes = max(vectors * self.machine.vector_bytes // along.dtype.itemsize, 1)
-        trips = estimate(along.shape[-1])
+        lanes, trips = max(vectors * self.machine.vector_bytes // dtype.itemsize, 1), estimate(length)
         while lanes >= 2 * max(trips, 1):
             lanes //= 2
         return lanes
