@@ -3,12 +3,11 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pymc as pm
-from pymc.initial_point import make_initial_point_fn
 
 import symgraph as sg
 from symgraph.compile.callbacks import Callback, callback, collector_paused
@@ -25,10 +24,9 @@ from symgraph.pymc.density import (
     unconstrained,
 )
 from symgraph.pymc.fallback import warn_of
+from symgraph.pymc.starts import Start, start_function
 from symgraph.pymc.traces import coords_of, extension
 from symgraph.pymc.translation import is_generator
-
-Point = dict[str, Array]
 
 
 class _Functions:
@@ -36,7 +34,7 @@ class _Functions:
 
     def __init__(self, definition: list[Any]) -> None:
         self.definition, self.lock = definition, threading.Lock()
-        self.start: Callable[[int], Point] | None = None
+        self.start: Start | None = None
         self.variables: tuple[list[sg.Variable], Data] | None = None
         self.densities: dict[Shapes, FunctionOfData] = {}
         self.records: dict[tuple[Shapes, tuple[str, ...]], Record] = {}
@@ -84,7 +82,7 @@ class CompiledModel:
             raise ValueError(f"var_names has {', '.join(sorted(unknown))}, which the model does not record")
         self.model, self._initvals, self._var_names = model, initvals, var_names
         self._functions = _functions_of(model)
-        self._start: Callable[[int], Point] | None = None
+        self._start: Start | None = None
         self._read_data()
 
     def _read_data(self) -> None:
@@ -121,13 +119,10 @@ class CompiledModel:
     def _initial_point(self, seed: int) -> list[Array]:
         with self._functions.lock:  # nutpie calls this from each chain's thread
             start = self._start or (None if self._initvals else self._functions.start)
-            self._start = start = start or make_initial_point_fn(
-                model=self.model, overrides=self._initvals, jitter_rvs=set(self.model.free_RVs)
-            )
+            self._start = start = start or start_function(self.model, self._initvals)
             if not self._initvals:
                 self._functions.start = start
-            point = start(seed)
-        return [np.asarray(point[x.name]) for x in self.model.value_vars]
+            return start(seed)
 
     def initial_point(self, seed: int = 0) -> Array:
         """A flat vector at which a chain may start: the initial values, each moved by up to 1."""

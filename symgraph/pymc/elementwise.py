@@ -23,7 +23,14 @@ from symgraph.ops.base import convert
 from symgraph.ops.softmax import LogSoftmax, Softmax
 from symgraph.ops.views import Broadcast, DimShuffle, SpecifyShape, shuffle, sizes_of
 from symgraph.pymc.translation import RULES, Rule, rule_for, translate_body, translate_node, translates
+from symgraph.rewrites.patterns import number
 from symgraph.tensor.control import reduce, until
+
+
+def _clip(x: Variable, low: Variable, high: Variable) -> Variable:
+    """Its gradient at a bound goes to `x`. Distances are clipped at infinity, which needs no test."""
+    return ops.Switch(x < low, low, x if number(high) == np.inf else ops.Switch(x > high, high, x))
+
 
 _SAME_NAME = (
     "Add Sub Mul Mod Pow Neg Sign Ceil Floor Trunc Sqr Sqrt Exp Exp2 Expm1 Log Log2 Log10 Log1p Sin Cos Tan "
@@ -47,7 +54,7 @@ _ARITHMETIC: dict[type, Callable[..., Variable]] = {
     scalars.OR: lambda *xs: functools.reduce(ops.Or, xs),
     scalars.RoundHalfToEven: T.round,
     scalars.RoundHalfAwayFromZero: lambda x: T.round(x, "half_away_from_zero"),
-    scalars.Clip: lambda x, low, high: ops.Switch(x < low, low, ops.Switch(x > high, high, x)),
+    scalars.Clip: _clip,
     specials.Sigmoid: ops.Sigmoid,
     specials.Softplus: ops.Softplus,
     specials.TriGamma: ops.Trigamma,

@@ -18,6 +18,7 @@ import symgraph.tensor as T
 from symgraph.graph.variable import Constant, Variable, constant
 from symgraph.ops import gradients, views
 from symgraph.ops.base import as_size, convert
+from symgraph.ops.host import Assert
 from symgraph.ops.views import Vector, shuffle, sizes_of
 from symgraph.pymc.elementwise import RequireLengths
 from symgraph.pymc.translation import RULES, Rule, translates
@@ -126,18 +127,18 @@ def _join(node: Any, *parts: Variable) -> Variable:
 
 
 @translates(basic.Split)
-def _split(node: Any, x: Variable, sizes: Variable) -> Sequence[Variable] | None:
-    axis, count = node.op.axis, node.op.len_splits
-    known = sizes.data.tolist() if isinstance(sizes, Constant) else None
-    if sizes.type.shape[0] not in (None, count) or any(length < 0 for length in known or ()):
-        return None  # its `perform` raises if a call reaches it
+def _split(node: Any, x: Variable, sizes: Variable) -> Sequence[Variable]:
+    """Its errors are worded as in PyTensor's back ends, and are raised only by a call that reaches it."""
+    axis, count, miscounted = node.op.axis, node.op.len_splits, "Length of splits is not equal to n_splits"
+    known = sizes.data.tolist() if isinstance(sizes, Constant) else []
+    if (is_negative := min(known, default=0) < 0) or sizes.type.shape[0] not in (None, count):
+        problem = "Split sizes cannot be negative" if is_negative else miscounted
+        return [Assert(problem, "ValueError")(x, constant(False))] * int(count)
     is_joined = isinstance(x.op, views.Concatenate) and x.op.axis == axis
     if is_joined and [piece.type.shape[axis] for piece in x.inputs] == known:
         return x.inputs  # as in the density of a random walk
     if sizes.type.shape[0] is None:
-        sizes = RequireLengths((0,), problem="Length of splits is not equal to n_splits")(
-            sizes, constant(count)
-        )
+        sizes = RequireLengths((0,), problem=miscounted)(sizes, constant(count))
     lengths, problem = as_sizes(sizes, count), "Split sizes do not sum up to input length along axis"
     whole = RequireLengths((axis,), problem=problem)(x, sum(lengths, constant(0)))
     return T.split(whole, lengths, count, axis)

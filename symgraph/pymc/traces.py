@@ -153,12 +153,15 @@ def _dataset(variables: Variables, coords: Mapping[str, Any], attrs: Mapping[str
     return xarray.Dataset(arrays, attrs={**creation, **attrs})
 
 
+def _length(x: Any) -> int:
+    return int(x.get_value() if hasattr(x, "get_value") else x.eval(mode="SYMGRAPH"))
+
+
 def coords_of(model: Any, shapes: Sequence[Sequence[int]]) -> dict[str, Any]:
     """The labels of each dimension, and of the flat vector, whose parts have these shapes."""
     coords, flat = {}, "unconstrained_parameter"
     for name, labels in model.coords.items():
-        length = model.dim_lengths[name]
-        coords[name] = pd.Index(range(int(length.eval(mode="FAST_COMPILE"))) if labels is None else labels)
+        coords[name] = pd.Index(range(_length(model.dim_lengths[name])) if labels is None else labels)
     if flat in coords:
         raise ValueError(f"nutpie needs the name {flat} for a dimension of its own")
     names = [

@@ -68,7 +68,8 @@ def type_of(x: Any) -> TensorType:
         return TensorType("uint64", shape=())
     if not is_dense(x):
         raise UnsupportedTypeError(f"symgraph has no type for {x}, which is a {x.type}")
-    return TensorType(x.type.dtype, shape=x.type.shape)
+    # PyTensor's type for an invalid split has a negative length.
+    return TensorType(x.type.dtype, shape=[None if n and n < 0 else n for n in x.type.shape])
 
 
 def key_of(generator: np.random.Generator) -> np.ndarray[Any, Any]:

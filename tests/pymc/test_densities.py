@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pymc as pm
 import pytest
+from pymc.initial_point import make_initial_point_fn
 
 import symgraph.pymc
 from tests.pymc.distributions import CASES, MODELS
@@ -86,6 +87,8 @@ def test_a_model(name, rng):
         {key: value + rng.uniform(-spread, spread, value.shape) for key, value in start.items()}
         for spread in (0.1, 1, 1, 4)
     ]
+    theirs_at_3 = make_initial_point_fn(model=model, jitter_rvs=set(model.free_RVs))(3)
+    np.testing.assert_array_equal(program.initial_point(3), flat(model, theirs_at_3))
     densities = [check(ours, theirs, model, point, 1e-7) for point in points]
     assert np.isfinite(densities[0])
     assert np.isfinite(theirs(points[0])[1]).all()

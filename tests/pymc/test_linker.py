@@ -179,6 +179,8 @@ def test_a_bad_split_says_what_is_wrong():
     for given, problem in [([1, 1, 1], "n_splits"), ([1, 1], "do not sum"), ([4, -1], "negative|length")]:
         with pytest.raises(ValueError, match=problem):
             f([1, 2, 3], given)
+        with pytest.raises(ValueError, match=problem):
+            pytensor.function([V], pt.split(V, given, n_splits=2), AS_WRITTEN)([1, 2, 3])
 
 
 def test_a_loop_of_no_steps_over_a_python_op_keeps_the_shape_of_its_items():

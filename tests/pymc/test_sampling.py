@@ -308,7 +308,7 @@ import sys, pymc as pm, symgraph.pymc
 with pm.Model():
     pm.Normal("x")
     symgraph.pymc.sample(10, tune=10, quiet=True)
-    assert not {"arviz_base", "matplotlib", "numba"} & sys.modules.keys()
+    assert not {"arviz_base", "matplotlib", "numba", "pytensor.link.c.cvm"} & sys.modules.keys()
     import nutpie
     nutpie.sample(symgraph.pymc.compile(), draws=10, tune=10, progress_bar=False).posterior.x
 """
