@@ -29,6 +29,7 @@ bench: .venv-pymc/jax.installed .venv/tsne.installed .venv-peers/installed
 	.venv-pymc/bin/python -m benchmarks.pymc
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.elementwise
+	$(BIN)/python -m benchmarks.cost_model
 	$(BIN)/python -m benchmarks.providers
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.large_graphs

@@ -40,7 +40,7 @@ class Heuristics:
     unrolled_reduction: int = 4  # the same, for a reduction with fewer than two long loops around it
     max_unrolled_length: int = 12  # of a loop that is unrolled if that is estimated to pay...
     max_unrolled_copies: int = 36  # ...as long as no task gets more copies of its body,
-    max_unrolled_cost: int = 2500  # and the code of its whole family stays below this
+    max_unrolled_cost: int = 1200  # and its whole family gets no more code than this
     unrolled_sort: int = 12  # a row this short is sorted by a network in line, with no call
 
     # Placement
@@ -132,7 +132,8 @@ class Heuristics:
     # Fusion
     max_sinks: int = 24  # in one nest; more would spill the accumulators
     fuses_scatters: bool = True  # with other loops on one thread, so a gather and its gradient share a pass
-    min_private_terms: int = 3  # for each element of a table, to repay a private copy of it for each chunk
+    min_private_tables: int = 4  # that a scatter must be able to afford, to be divided among threads...
+    min_shared_tables: int = 8  # ...and to join a kernel with far more work
     max_nest_cost: int = 1500
     max_nest_tasks: int = 96  # commits included
     max_nests: int = 32  # in one kernel; LLVM is slow on long functions
@@ -166,10 +167,7 @@ class Heuristics:
     min_lane_by_lane_iterations: int = (
         256  # of a nest that takes more code to avoid a slow gather instruction
     )
-    min_interleaved_vectors: int = 16  # a vector loop this long takes two vectors at once...
-    max_interleaved_sinks: int = 8  # ...unless it has more sinks than this,
-    max_interleaved_cost: int = 5  # or more cost than this for each register
-    narrow_interleaving_slack: int = 3  # multiplies those two limits for a single loop of at most four lanes
+    max_interleaved_cost: int = 7  # for each register, of a body that takes two vectors at once
 
     # Procedures
     max_unrolled_work: int = 400  # of an algorithm that becomes straight-line code

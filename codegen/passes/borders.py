@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from symgraph_codegen.dtypes import BOOL
 from symgraph_codegen.heuristics import Heuristics
+from symgraph_codegen.ir import sizes
 from symgraph_codegen.ir.expr import COMPARISONS, Expr, Rewriter, const, postorder
 from symgraph_codegen.ir.loops import Accumulate, Let, Loop, Statement, Store
 from symgraph_codegen.ir.sizes import (
@@ -16,7 +17,6 @@ from symgraph_codegen.ir.sizes import (
     Index,
     Size,
     Symbol,
-    estimate,
     lookups_in,
     maximum,
     minimum,
@@ -59,18 +59,25 @@ def find_interior(
         return None
     found = Interior({}, {}, {})
     for expr, (counter, start, stop, below, above) in tests.items():
-        widest, after = estimate(counter.extent) * heuristics.max_border_share, counter.extent - start
-        if isinstance(stop, int) and stop <= widest:
+        widest, after = _typical(counter.extent) * heuristics.max_border_share, counter.extent - start
+        if _typical(stop) <= widest:
             found.answers[expr] = const(above, BOOL)
-            if stop > 0:
+            if not (isinstance(stop, int) and stop <= 0):
                 found.starts[counter] = maximum(found.starts.get(counter, 0), stop)
-        elif isinstance(after, int) and after <= widest:
+        elif _typical(after) <= widest:
             found.answers[expr] = const(below, BOOL)
-            if after > 0:
+            if not (isinstance(after, int) and after <= 0):
                 found.stops[counter] = minimum(found.stops.get(counter, start), start)
     # The gain is in loads that lose their masks.
     masks = postorder(x.args[0] for x in exprs if x.op == "read" and x.args)
     return found if (found.starts or found.stops) and not found.answers.keys().isdisjoint(masks) else None
+
+
+def _typical(size: Size) -> int:
+    """Unlike `estimate`, this believes a small value. A wrong guess only leaves the interior empty."""
+    value = sizes.replace(size, lambda atom: atom.typical if isinstance(atom, Symbol) else 0)
+    assert isinstance(value, int)
+    return value
 
 
 def _as_test(comparison: Expr) -> _Test | None:

@@ -182,7 +182,7 @@ class _Dependencies:
         return is_array and task.row is not None and task.row.extent == self.batch
 
     def is_small(self, task: Task) -> bool:
-        needs_rows = self.streams[task] or self.is_batched(task) or (task.is_indexed and not task.base)
+        needs_rows = self.streams[task] or self.is_batched(task) or task.tables
         return not (needs_rows or task in self.large_together) and self.work(task) < self.parallel_work
 
     def priority(self, task: Task) -> _Priority:
@@ -246,6 +246,11 @@ class _OpenGroup:
         if self.rows is None:
             may_be_large = task.is_commit or self._is_plain_scatter(task)
             return self.graph.is_small(task) or (may_be_large and self._shares_work(task))
+        if 0 < task.tables < self.heuristics.min_shared_tables:
+            # Its few tables would leave as few chunks, and so as few threads, for far more work than its own.
+            others = sum(estimate(x.work) for nest in self.nests for x in nest)
+            if others > _MINOR_SHARE * estimate(task.work):
+                return False
         return self.graph.is_batched(task) or any(map(self._shares_work, members))
 
     def _shares_work(self, task: Task) -> bool:

@@ -11,7 +11,7 @@ An operand whose layout is fixed is *repacked*, if a task reads it often enough 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -74,6 +74,7 @@ class _Planner:
         self.layouts = {x.stage: x.layout for x in given.tasks if x.layout}
         self.streamed = {x.stage for x in given.tasks if x.is_streamed}
         self.stacks = stack_shapes({x.stage: x.contraction for x in given.tasks if x.contraction})
+        self.models: dict[Task, NestModel] = {}
         self.turned = {x.stage: layout for x in self.tasks if (layout := self._turned_layout(x))}
 
     def _axes(self, stage: Stage) -> list[int]:
@@ -123,24 +124,32 @@ class _Planner:
                 yield family
 
     def cheapest(self, family: list[Task]) -> list[_Plan]:
-        """A plan for each task. The more a choice changes, the more it must gain, since it costs code."""
+        """A plan for each task. The more code a choice adds, the more it must gain."""
         turned = {x.stage: self.turned[x.stage] for x in family if x.stage in self.turned}
-        choices: list[tuple[list[Task], Layouts]] = [(family, {})]
+        best, gain = [self._plan(task, {}) for task in family], self.heuristics.min_layout_gain
         if turned and self.target.vectorizes:
-            choices.append((family, turned))
+            best = self._if_faster(family, turned, best, gain)
         short = [self._unrollable(task) for task in family]
-        copies = [elements(loop.extent for loop in loops) for loops in short]
-        code = sum(task.cost * count for task, count in zip(family, copies, strict=True) if count > 1)
-        if 0 < code <= self.heuristics.max_unrolled_cost:
-            choices.append((list(map(_unrolled, family, short)), turned))
-        best: list[_Plan] = []
-        least = float("inf")
-        for tasks, layouts in choices:
-            plans = [self._plan(task, layouts) for task in tasks]
-            if (cycles := sum(plan.cycles for plan in plans)) * self.heuristics.min_layout_gain < least:
-                best, least = plans, cycles
-            best = best or plans
+        added = sum(self._model(task).added_code(loops) for task, loops in zip(family, short, strict=True))
+        if any(short) and added <= self.heuristics.max_unrolled_cost:
+            gain *= 1 + added / (2 * max(self.heuristics.max_unrolled_cost, 1))
+            best = self._if_faster(map(_unrolled, family, short), turned, best, gain)
         return best
+
+    def _if_faster(
+        self, tasks: Iterable[Task], turned: Layouts, best: list[_Plan], gain: float
+    ) -> list[_Plan]:
+        plans, allowed = [], sum(plan.cycles for plan in best) / gain
+        for task in tasks:
+            plans.append(self._plan(task, turned))
+            if (allowed := allowed - plans[-1].cycles) <= 0:
+                return best
+        return plans
+
+    def _model(self, task: Task) -> NestModel:
+        if task not in self.models:
+            self.models[task] = NestModel([task], self.target)
+        return self.models[task]
 
     def _unrollable(self, task: Task) -> list[Index]:
         adds_rows = task.is_indexed and task.combine == "add" and self.heuristics.fuses_scatters
@@ -166,9 +175,9 @@ class _Planner:
 
     def _plan(self, task: Task, turned: Layouts) -> _Plan:
         """The cheapest way to run the task when those temporaries are turned."""
+        model = self._model(task)
         if task.stage in turned:
             task = replace(task, layout=turned[task.stage])
-        model = NestModel([task], self.target)
         layouts = {x: turned.get(x) or self.layouts.get(x, ()) for x in model.stages}
         may_turn = _may_turn(task, self.target)
         cycles, vector = model.fastest(layouts)

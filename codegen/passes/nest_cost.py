@@ -22,10 +22,11 @@ from symgraph_codegen.target import CACHE_LINE, Target
 Steps: TypeAlias = tuple[int | None, ...]  # for each loop, the elements that it moves by; None if that varies
 
 _DIVISIONS = ("div", "zerodiv", "sqrt")
+_FUNCTION_PRICE = 16  # the least in the table of scalar ops
 _LOOP_ENTRY = 2  # cycles
 _OVERLAP = 0.25  # a resource that is not the bottleneck still adds this share of its time
 _MARGIN = 1.02  # by which another order must beat the one that was given
-_INTERLEAVED_VECTORS = 16  # a loop this long can take two vectors at once, and so has two chains
+_INTERLEAVED_VECTORS = 16  # in a loop that takes two at once, so that its tail is a small part
 _FAR_STEP = 1024  # bytes. A walk with longer steps starts a new stream for the prefetcher at each one.
 
 
@@ -59,6 +60,15 @@ class Order(NamedTuple):
     cycles: float
     loops: tuple[int, ...]  # outermost first
     vector: int | None
+    width: int  # how many vectors an iteration takes at once
+
+
+class _Limits(NamedTuple):
+    """All that a search needs of its target."""
+
+    processor: Processor
+    registers: int
+    code: int  # the cost of the longest body that is emitted twice
 
 
 def lanes_for(exprs: Iterable[Expr], target: Target) -> int:
@@ -76,12 +86,18 @@ def operations_of(exprs: Iterable[Expr], loops: Sequence[Index]) -> tuple[Operat
     simple, divisions = Counter[frozenset[Index]](), Counter[frozenset[Index]]()
     for expr in exprs:
         if expr.op not in ("load", "read"):
-            simple[expr.free] += 1 if expr.op in _DIVISIONS else price(expr)
+            simple[expr.free] += 1 if expr.op in _DIVISIONS else _operations_in(expr)
             divisions[expr.free] += expr.op in _DIVISIONS
     return tuple(
         Operations(_mask(n for n, loop in enumerate(loops) if loop in free), count, divisions[free])
         for free, count in simple.items()
     )
+
+
+def _operations_in(expr: Expr) -> int:
+    """A function such as exp is one long chain, which keeps few units busy. It is longer in float64."""
+    listed = price(expr)
+    return listed if listed < _FUNCTION_PRICE else listed * (5 if expr.dtype.bits == 64 else 3) // 2
 
 
 def profile_of(
@@ -95,20 +111,23 @@ def profile_of(
 def fastest(profile: Profile, target: Target, first_vector: int = 0, may_interchange: bool = True) -> Order:
     """The order with the least time, among those whose vector axis is no further out than `first_vector`."""
     first_vector = first_vector if target.vectorizes else len(profile.trips)
-    return _fastest(profile, target.processor, target.registers, first_vector, may_interchange)
+    budget = target.heuristics.max_interleaved_cost * target.registers
+    return _fastest(
+        profile, _Limits(target.processor, target.registers, budget), first_vector, may_interchange
+    )
 
 
 @lru_cache(maxsize=4096)
-def _fastest(
-    profile: Profile, processor: Processor, registers: int, first_vector: int, may_interchange: bool
-) -> Order:
-    model, given = _Model(profile, processor, registers), tuple(range(len(profile.trips)))
+def _fastest(profile: Profile, limits: _Limits, first_vector: int, may_interchange: bool) -> Order:
+    model, given = _Model(profile, limits), tuple(range(len(profile.trips)))
 
     def best(candidates: Iterable[tuple[tuple[int, ...], int | None]]) -> Order:
-        orders = (Order(model.cycles(*x), *x) for x in dict.fromkeys(candidates))
+        orders = (Order(model.cycles(*x), *x, model.width(x[1])) for x in dict.fromkeys(candidates))
         return min(orders, key=lambda x: x.cycles * (1 if x.loops == given else _MARGIN))
 
     vectors = given[first_vector:][::-1]
+    if vectors and model.is_best_as_given():
+        return best([(given, given[-1])])
     candidates = [*((given, vector) for vector in vectors), (given, None)]
     if not may_interchange:
         return best(candidates)
@@ -141,8 +160,8 @@ class _Level:
 
 
 class _Model:
-    def __init__(self, profile: Profile, processor: Processor, registers: int) -> None:
-        self.profile, self.processor, self.registers = profile, processor, registers
+    def __init__(self, profile: Profile, limits: _Limits) -> None:
+        self.profile, self.processor, self.limits = profile, limits.processor, limits
         # Each access and its count, with the loops that move it.
         self.accesses = [
             (access, count, _mask(n for n, step in enumerate(access.steps) if step != 0))
@@ -152,6 +171,18 @@ class _Model:
         self.scatters = any(None in access.steps for access, _ in self.sinks)
         self.footprints: dict[int, float] = {}
 
+    def is_best_as_given(self) -> bool:
+        """The usual case needs no search: the last loop is long and contiguous, and no sum is outside it."""
+        last = len(self.profile.trips) - 1
+        return (
+            self.profile.trips[last] >= _INTERLEAVED_VECTORS // 2 * self.profile.lanes
+            and all(access.steps[last] in (0, 1) for access, _, _ in self.accesses)
+            and all(
+                moving & (moving + 1) == 0 for _, moving in self.sinks
+            )  # the outermost loops, with no gap
+            and self._is_legal(tuple(range(last + 1)), last)
+        )
+
     def orders_around(self, vector: int) -> Iterator[tuple[int, ...]]:
         """The vector loop innermost, or around loops that are reduced and so can sum in registers."""
         others = [x for x in range(len(self.profile.trips)) if x != vector]
@@ -160,6 +191,22 @@ class _Model:
         # The first of equals wins, and the innermost loop has the shortest steps.
         for inner in ([], always, *([x] for x in reversed(others) if any(reducers[x]))):
             yield (*(x for x in others if x not in inner), vector, *inner)
+
+    def width(self, vector: int | None) -> int:
+        """How many vectors to interleave. Their chains are independent, so only code size limits it."""
+        if vector is None:
+            return 1
+        profile, vectors = self.profile, self._vectors(vector)
+        code = sum(x.simple for x in profile.operations)
+        code += sum(n * (1 if x.steps[vector] in (0, 1) else profile.lanes) for x, n in profile.accesses)
+        # Functions of float64 are long chains on few lanes, which gain the most.
+        budget = self.limits.code * (3 if profile.lanes <= 4 else 1)
+        if vectors <= 4 and not profile.ragged >> vector & 1:  # the whole loop, which then needs no counter
+            return 1 << (int(vectors) - 1).bit_length() if 2 * code <= self.limits.code else 1
+        has_sums = any(access.kind is Kind.COMBINE for access, _ in self.sinks)
+        if vectors >= 4 * _INTERLEAVED_VECTORS and has_sums and 8 * code <= self.limits.code:
+            return 4
+        return 2 if vectors >= _INTERLEAVED_VECTORS and code <= budget else 1
 
     def _is_legal(self, order: tuple[int, ...], vector: int) -> bool:
         inside = _mask(order[order.index(vector) + 1 :])
@@ -203,10 +250,8 @@ class _Model:
                 innermost.stalls += count * processor.latency / 2
             if access.kind is Kind.COMBINE:
                 self._add_combining(levels, access, count, order, depth, vector)
-                waiting = max(waiting, self._waiting(moving, order, runs, innermost))
-        innermost.loads += max(held - self.registers * 3 // 4, 0)  # those that were spilled
-        if vector is not None and self._vectors(vector) >= _INTERLEAVED_VECTORS:
-            waiting /= 2
+                waiting = max(waiting, self._waiting(moving, order, vector, runs, innermost))
+        innermost.loads += max(held - self.limits.registers * 3 // 4, 0)  # those that were spilled
         issuing = sum(count * self._issuing(level) for count, level in zip(runs, levels, strict=True))
         return _overlapped(max(issuing, waiting) + _LOOP_ENTRY * sum(runs[:-1]), self._traffic(order))
 
@@ -263,7 +308,9 @@ class _Model:
                 5 if access.itemsize == 4 and additions > SAFE_ADDITIONS else 1
             )
 
-    def _waiting(self, moving: int, order: tuple[int, ...], runs: list[float], innermost: _Level) -> float:
+    def _waiting(
+        self, moving: int, order: tuple[int, ...], vector: int | None, runs: list[float], innermost: _Level
+    ) -> float:
         """The time of a reduction's chain, in which each term waits for the one before it."""
         depth = next((n for n in range(len(order), 0, -1) if not moving >> order[n - 1] & 1), 0)
         if depth == 0:
@@ -271,17 +318,18 @@ class _Model:
         # Through memory a term takes longer. A chain that is short overlaps with the next one.
         latency = self.processor.latency * (1 if depth == len(order) else 2.5)
         length = runs[-1] / runs[depth - 1] * (innermost.operations + innermost.loads + 1)
-        return runs[depth] * latency * min(length / self.processor.window, 1)
+        chains = self.width(vector) if vector in order[:depth] else 1
+        return runs[depth] / chains * latency * min(length / self.processor.window, 1)
 
     def _traffic(self, order: tuple[int, ...]) -> float:
         """The time to refill each cache. It keeps what is used again, if the loops inside fit in it."""
         longest = 0.0
         for cache, source in pairwise(self.processor.caches):
-            depth = len(order)
-            while depth >= 0 and self._footprint(_mask(order[depth:])) <= cache.size:
-                depth -= 1
-            if depth < 0:
+            if self._footprint(_mask(order)) <= cache.size:
                 break
+            depth = len(order)
+            while self._footprint(_mask(order[depth:])) <= cache.size:
+                depth -= 1
             moved = prod(self.profile.trips[x] for x in order[:depth]) * self._footprint(_mask(order[depth:]))
             longest = max(longest, moved / source.bandwidth)
         return longest

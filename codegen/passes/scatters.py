@@ -7,15 +7,21 @@ A scatter whose rows are rows of its result, as in a convolution's gradient, nee
 writes its own zeros just before it adds to them.
 """
 
+import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from symgraph_codegen.ir.expr import const
+from symgraph_codegen.dtypes import FLOAT32, SAFE_ADDITIONS
+from symgraph_codegen.ir.expr import Expr, Rewriter, const, postorder
 from symgraph_codegen.ir.sizes import Index, estimate
+from symgraph_codegen.ir.stages import Stage
 from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.cost import elements, long_loops
 from symgraph_codegen.passes.tasks import Task, TaskList
 from symgraph_codegen.target import Target
+
+_CACHED_SPEEDUP = 16  # of zeroing and adding up a table that stays in a core's own cache
 
 
 @each_body
@@ -40,12 +46,66 @@ def privatize_scatters(given: TaskList, target: Target) -> TaskList:
                 changed[fill] = replace(fill, row=row, is_streamed=True, is_packed=True)
             continue
         items = [x for x in long_loops(task.loops, heuristics) if x not in task.writes[0].at]
-        terms = elements(loop.extent for loop in task.loops)
-        is_long = terms >= heuristics.min_private_terms * elements(task.stage.shape)
-        if task.is_indexed and task.row is None and items and is_long:
+        tables = _affordable_tables(task, target)
+        if task.is_indexed and task.row is None and items and tables >= heuristics.min_private_tables:
             after = tuple(dict.fromkeys([*task.after, *fill.after]))
-            changed |= {fill: None, task: replace(task, base=None, row=items[0], after=after)}
-    return replace(given, tasks=tuple(filter(None, (changed.get(x, x) for x in given.tasks))))
+            changed |= {fill: None, task: replace(task, base=None, row=items[0], after=after, tables=tables)}
+    tasks = _replaced(given.tasks, changed)
+    private = {x.stage: x for x in tasks if x.tables and readers[x.stage] == 1 and x.stage not in needed}
+    return replace(given, tasks=tuple(_with_sums_merged(tasks, private) if len(private) > 1 else tasks))
+
+
+def _replaced(tasks: Sequence[Task], changes: Mapping[Task, Task | None]) -> list[Task]:
+    return [new for task in tasks if (new := changes.get(task, task))]
+
+
+def _affordable_tables(task: Task, target: Target) -> int:
+    """About the p that minimises the scatter's time over p plus that of p tables, as a power of two."""
+    size = max(elements(task.stage.shape), 1)
+    is_cached = 2 * size * task.stage.dtype.itemsize <= target.processor.caches[1].size
+    terms = elements(loop.extent for loop in task.loops) * (_CACHED_SPEEDUP if is_cached else 1)
+    return 1 << max(math.isqrt(2 * terms // size), 1).bit_length() - 1
+
+
+def _with_sums_merged(tasks: list[Task], private: Mapping[Stage, Task]) -> list[Task]:
+    """Scatters that are only added together, as the gradients of several gathers are, share one table."""
+    merged: dict[Task, Task | None] = {}
+    for reader in (x for x in tasks if not (x.combine or x.stage.region) and len(x.writes) == 1):
+        exprs = postorder([reader.writes[0].value])
+        uses = Counter(child for x in exprs for child in x.children)
+        sums: dict[Expr, list[Task]] = {}  # each sum of scatters that nothing else needs a part of
+        for x in exprs:
+            if x.op == "load" and x.source in private and x.at == reader.writes[0].at and not x.args:
+                sums[x] = [private[x.source]]
+            elif x.op == "add" and all(y in sums and uses[y] == 1 for y in x.args):
+                parts = [*sums[x.args[0]], *sums[x.args[1]]]
+                if _can_share_table(parts):
+                    del sums[x.args[0]], sums[x.args[1]]
+                    sums[x] = parts
+        known = {}
+        for total, parts in ((x, y) for x, y in sums.items() if len(y) > 1):
+            last = max(parts, key=tasks.index)
+            writes = tuple(write for part in parts for write in part.writes)
+            after = tuple(dict.fromkeys(x for part in parts for x in part.after))
+            merged |= dict.fromkeys(parts) | {
+                last: replace(last, writes=writes, after=after).with_loops(last.loops)
+            }
+            known[total] = last.stage.load(reader.writes[0].at)
+        if known:
+            merged[reader] = reader.rewritten(Rewriter(known=known))
+    return _replaced(tasks, merged)
+
+
+def _can_share_table(parts: Sequence[Task]) -> bool:
+    first = parts[0]
+    terms = len(parts) * elements(loop.extent for loop in first.loops)
+    if first.stage.dtype == FLOAT32 and not (
+        all(isinstance(x.extent, int) for x in first.loops)
+        and all(isinstance(x, int) for x in first.stage.shape)
+        and terms <= SAFE_ADDITIONS * elements(first.stage.shape)
+    ):
+        return False
+    return len({(x.loops, x.row, x.stage.shape, x.stage.when) for x in parts}) == 1
 
 
 def _is_zeros(task: Task) -> bool:

@@ -1,12 +1,12 @@
 """The estimated time of tasks that share a nest, before their arrays have addresses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from symgraph_codegen.ir.expr import postorder
 from symgraph_codegen.ir.sizes import Index, Size, estimate, lookups_in
 from symgraph_codegen.ir.stages import Stage
-from symgraph_codegen.passes.cost import is_thin
+from symgraph_codegen.passes.cost import elements, is_thin
 from symgraph_codegen.passes.nest_cost import (
     Access,
     Kind,
@@ -54,6 +54,17 @@ class NestModel:
         # Vectors go no further out than the innermost wide loop, so tasks over one space agree and can fuse.
         wide = (n for n, x in enumerate(self.loops) if not is_thin(x.extent, tasks[0].stage.dtype, target))
         self.first_vector = max(wide, default=0)
+
+    def added_code(self, unrolled: Sequence[Index]) -> int:
+        """How many operations and accesses unrolling these loops would add."""
+
+        def extra_copies(loops: Iterable[int]) -> int:
+            return elements(self.loops[n].extent for n in loops if self.loops[n] in unrolled) - 1
+
+        every = range(len(self.loops))
+        added = sum(x.simple * extra_copies(n for n in every if x.loops >> n & 1) for x in self.operations)
+        moving = ((n for n in every if any(x[n] != 0 for x in along)) for _, _, along in self.accesses)
+        return added + sum(map(extra_copies, moving))
 
     def fastest(self, layouts: Layouts) -> Estimate:
         loops = self.loops

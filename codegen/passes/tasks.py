@@ -20,7 +20,7 @@ from symgraph_codegen.ir.sizes import (
     lookups_in,
     volume,
 )
-from symgraph_codegen.ir.stages import Fold, Repeat, Stage, copy_of
+from symgraph_codegen.ir.stages import Fold, Repeat, Stage, copy_of, loops_of
 from symgraph_codegen.passes.base import Body, each_body
 from symgraph_codegen.passes.cost import cost, elements, fold_cost, is_short, long_loops, most_unrolled
 from symgraph_codegen.passes.dataflow import Contraction, Dataflow, Shapes, Strategy, stack_shapes
@@ -53,6 +53,7 @@ class Task:
     is_streamable: bool = False
     is_packed: bool = False  # it is streamable, but does not steer its reader's choice of rows
     is_streamed: bool = False  # each kernel that reads it computes it again, a block of rows at a time
+    tables: int = 0  # the most chunks of a scatter in which each chunk adds to a private table
     row: Index | None = None  # the loop that blocks and threads divide
 
     @cached_property
@@ -128,7 +129,7 @@ class Task:
         """The task with these of its loops, in this order, and with the others unrolled."""
         # Numbering loops by depth gives tasks over one space the same indices, so interning gives CSE.
         renamed = {loop: index(depth, loop.extent) for depth, loop in enumerate(kept)}
-        fuses_multiply = self.combine == "add" and self.base is None
+        fuses_multiply = self.combine == "add" and not (self.base or self.is_indexed)
         terms: dict[tuple[Size, ...], list[Expr]] = defaultdict(list)
         for assignment in unrollings([loop for loop in self.loops if loop not in kept]):
             for at, value in self.rewritten_writes(Rewriter(renamed | assignment)):
@@ -222,7 +223,9 @@ def _loops_to_unroll(stage: Stage, stacks: Shapes, most: int, heuristics: Heuris
     short = [x for x in stage.loops if is_short(x.extent, heuristics) and not _is_batch(x, stage, heuristics)]
     short = [x for x in short if x not in items]
     fits = elements(loop.extent for loop in short) <= most
-    return short if fits and len(stage.loops) - len(short) >= 2 else []
+    # A total of arrays that have all its loops shares no work, and its loops collapse into one long one.
+    is_flat = not loops_of(stage.at) and all(len(x.free) in (0, len(stage.loops)) for x in stage.loads)
+    return short if fits and len(stage.loops) - len(short) >= 2 and not is_flat else []
 
 
 def _is_batch(loop: Index, stage: Stage, heuristics: Heuristics) -> bool:

@@ -37,7 +37,7 @@ from symgraph_codegen.ir.sizes import (
 )
 from symgraph_codegen.ir.stages import Stage, identity, loops_of
 from symgraph_codegen.passes.contractions import matmul_block
-from symgraph_codegen.passes.cost import arithmetic_cycles, elements, traffic_cycles
+from symgraph_codegen.passes.cost import elements
 from symgraph_codegen.passes.fusion import StorageClass
 from symgraph_codegen.passes.items import Items
 from symgraph_codegen.passes.scratch import scratch_owners
@@ -168,17 +168,11 @@ class Tiling:
             each = limits.depth_per_partial if sums_matmul else limits.rows_per_partial
             worthwhile = minimum(each, ceiling(self.rows, limits.min_partials))
             fewest_rows = maximum(fewest_rows, worthwhile)
-        if tables := [task.stage for task in tasks if task.row_axis is None and task.is_indexed]:
-            most_chunks = minimum(most_chunks, self._most_tables(tables))
+        for task in tasks:
+            if task.tables:
+                most_chunks = minimum(most_chunks, task.tables)
         blocks = ceiling(maximum(ceiling(self.rows, most_chunks), fewest_rows), self.block)
         return blocks * self.block, most_chunks
-
-    def _most_tables(self, tables: list[Stage]) -> int:
-        """The number p of private copies that minimises work / p plus p times the cost of a copy."""
-        size = sum(elements(stage.shape) * stage.dtype.itemsize for stage in tables)
-        each = traffic_cycles(2 * size, 2 * size, self.target)  # it is zeroed, and read back
-        best = math.sqrt(arithmetic_cycles(estimate(self.work), FLOAT64, self.target) / max(each, 1))
-        return 1 << max(int(best), 2).bit_length() - 1
 
     def range(self, counter: Index) -> Range:
         """The rows of the current block."""

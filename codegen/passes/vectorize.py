@@ -21,7 +21,6 @@ from symgraph_codegen.ir.sizes import (
     volume,
 )
 from symgraph_codegen.passes.borders import Interior, find_interior, split_at_borders
-from symgraph_codegen.passes.cost import price
 from symgraph_codegen.passes.nest_cost import (
     Access,
     Kind,
@@ -118,16 +117,9 @@ def arrange(
     interior = find_interior(exprs, counters, heuristics) if vector is loops[-1] else None
     if trips < heuristics.min_split_vectors * lanes:
         interior = None
-    code = sum(map(price, exprs)) + (lanes * strided if splits_lanes else 0)
-    # With one loop and few lanes, nothing else hides the latency of a long chain of functions.
-    slack = heuristics.narrow_interleaving_slack if len(loops) == 1 and lanes <= 4 else 1
-    if (
-        not interior
-        and trips >= heuristics.min_interleaved_vectors * lanes
-        and len(sinks) <= heuristics.max_interleaved_sinks * slack
-        and code <= heuristics.max_interleaved_cost * target.registers * slack
-    ):
-        lanes *= 2  # interleave two vectors, since independent dependency chains keep the processor busy
+    is_whole = trips <= lanes * order.width
+    if not interior and (isinstance(vector.stop - vector.start, int) or not is_whole):
+        lanes *= order.width
     while lanes >= 2 * trips and lanes > 2:
         lanes //= 2
     return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes, splits_lanes, interior)

@@ -33,7 +33,7 @@ SMALL_IS_LARGE |= {
     "min_panel_reuse": 1,
     "max_item_elements": 64,
     "min_item_run_bytes": 0,
-    "min_private_terms": 0,
+    "min_private_tables": 0,
     "min_planned_work": 0,
 }
 

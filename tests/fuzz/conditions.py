@@ -43,7 +43,7 @@ _SHRUNK = {
     "min_planned_work": 0,
     "min_layout_gain": 0.8,
     "min_short_rows": 4,
-    "min_private_terms": 0,
+    "min_private_tables": 0,
     "min_split_elements": 0,
     "min_split_vectors": 0,
     "max_border_share": 0.5,

@@ -55,11 +55,11 @@ class _ScanRule(NodeRule):
         assert isinstance(node.op, Scan)
         self.op, body = node.op, node.op.body
         self.inputs = dict(zip(body.placeholders, node.inputs[1:], strict=True))
-        # A constant condition lets the step drop a branch.
-        flags = {x: value for x in body.invariants if _is_constant_flag(value := self.inputs[x])}
+        # A constant condition lets the step drop a branch, and a constant exponent lets it multiply.
+        constants = {x: value for x in body.invariants if _is_constant_scalar(value := self.inputs[x])}
         has_runtime_sizes = body.has_varying_sizes or bool(outer.has_runtime_size)
         sizes, leaves = outer.sizes.for_body(), body.leaves([outer.operands[x] for x in node.inputs])
-        roots = optimize(settled(substitute(self.op.roots, flags), leaves, sizes), has_runtime_sizes)
+        roots = optimize(settled(substitute(self.op.roots, constants), leaves, sizes), has_runtime_sizes)
         cells = [*(None for _ in node.outputs), *body.carries, *(None for _ in body.stops)]
         roots, operands = rewrite_for_sizes(roots, cells, leaves, sizes)
         self.values = dict(zip(node.outputs, roots, strict=False))
@@ -202,8 +202,8 @@ class _ScanRule(NodeRule):
         return elementwise(stage.name, shape, stage.load(indices(shape)), stage.origin) if pairs else stage
 
 
-def _is_constant_flag(x: Variable) -> bool:
-    return isinstance(x, Constant) and x.dtype == "bool" and x.ndim == 0
+def _is_constant_scalar(x: Variable) -> bool:
+    return isinstance(x, Constant) and x.ndim == 0 and x.data.dtype.kind in "bf"
 
 
 def _seen_from_inside(stage: Stage, at: Sequence[Size], reads: dict[Stage, Stage]) -> Expr:
