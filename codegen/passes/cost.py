@@ -18,7 +18,6 @@ from symgraph_codegen.target import Target
 
 _PRICES = {name: op.cost for name, op in SCALAR_OPS.items()} | {"const": 0, "call": 100}
 _CALL_COSTS: WeakKeyDictionary[Subroutine, int] = WeakKeyDictionary()
-_REGISTERS_PER_DIMENSION = 4  # the two coordinates, their difference, and an accumulator
 _SORT_COST, _SCALAR_SLOWDOWN = 100, 16
 
 
@@ -70,11 +69,6 @@ def lane_use(length: Size, dtype: DType, target: Target) -> float:
 def is_thin(length: Size, dtype: DType, target: Target) -> bool:
     """Whether an axis holds so few vectors that a partial one, or adding up their lanes, matters."""
     return estimate(length) < target.heuristics.thin_vectors * target.lanes(dtype)
-
-
-def most_unrolled(target: Target) -> int:
-    """How many dimensions of a pair of points stay in registers. With more, streaming is faster."""
-    return target.registers // _REGISTERS_PER_DIMENSION
 
 
 def arithmetic_cycles(operations: float, dtype: DType, target: Target) -> float:

@@ -81,6 +81,7 @@ class Dataflow:
     scatters: tuple[Stage, ...]  # updates in place, in order; the base of each is its cell
     required: Mapping[Stage, str]  # the stages that must be in memory, each with the reason
     definitions: Mapping[Stage, Stage]  # sources first
+    most_unrolled: int = 0  # dimensions of a pair of points; with more, their distance is streamed
     expanding: frozenset[Stage] = frozenset()
     contractions: Mapping[Stage, Contraction] = field(default_factory=dict)
     placements: Mapping[Stage, Placement] = field(default_factory=dict)

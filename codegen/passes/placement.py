@@ -18,7 +18,6 @@ from symgraph_codegen.passes.cost import (
     cost,
     elements,
     long_loops,
-    most_unrolled,
     traffic_cycles,
 )
 from symgraph_codegen.passes.dataflow import Dataflow, Placement, Strategy
@@ -94,7 +93,7 @@ def place(flow: Dataflow, target: Target) -> Dataflow:
         sources = [inlined[load.source] for load in definition.loads if load.source in inlined]
         if sources:
             definition = with_inlined(definition, substitute, sources)
-        placement = _decide(definition, uses, stage in flow.expanding, target)
+        placement = _decide(definition, uses, stage in flow.expanding, flow.most_unrolled, target)
         is_in_matmul = uses.feeds_matmul or stage in flow.contractions
         needs_c_order = uses.needs_memory or uses.is_reshaped or stage.keeps_layout or is_in_matmul
         if placement.strategy is Strategy.STORED and not needs_c_order:
@@ -114,7 +113,9 @@ def place(flow: Dataflow, target: Target) -> Dataflow:
     return replace(flow, definitions=definitions, placements=placements)
 
 
-def _decide(definition: Stage, uses: _Uses, is_expanding: bool, target: Target) -> Placement:
+def _decide(
+    definition: Stage, uses: _Uses, is_expanding: bool, most_unrolled: int, target: Target
+) -> Placement:
     assert definition.body is not None
     heuristics = target.heuristics
     if uses.needs_memory:
@@ -146,9 +147,7 @@ def _decide(definition: Stage, uses: _Uses, is_expanding: bool, target: Target) 
         return Placement(kept, "the prefix that reads it would compute it without vectors")
     if is_expanding:
         # Its readers in one nest share it, as do the copies of an unrolled loop.
-        if uses.repeats > most_unrolled(target) and not _is_cheaper_to_repeat(
-            definition, uses.repeats, target
-        ):
+        if uses.repeats > most_unrolled and not _is_cheaper_to_repeat(definition, uses.repeats, target):
             return Placement(kept, "it is far larger than its sources, and is read many times")
         return Placement(Strategy.INLINE, "it is far larger than its sources")
     if uses.reads <= 1:

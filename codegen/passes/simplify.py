@@ -10,17 +10,18 @@ from symgraph_codegen.ir.expr import Expr, Rewriter, const, fma, postorder, sele
 from symgraph_codegen.ir.sizes import Call, Index, Size, atoms, free_in, indices, volume
 from symgraph_codegen.ir.stages import Stage, elementwise, identity, inline, is_view, loops_of
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.cost import cost, long_loops, most_unrolled
+from symgraph_codegen.passes.cost import cost, is_short, long_loops
 from symgraph_codegen.passes.dataflow import Dataflow
 from symgraph_codegen.target import Target
 
 _PATTERN_COST = 32
+_REGISTERS_PER_DIMENSION = 4  # the two coordinates, their difference, and an accumulator
 
 
 @each_body
 def simplify(flow: Dataflow, target: Target) -> Dataflow:
     definitions: dict[Stage, Stage] = {}
-    binders = flow.body.program.binders
+    binders, most = flow.body.program.binders, max(flow.most_unrolled, _most_unrolled(flow, target))
 
     def through_view(load: Expr) -> Expr:
         source = definitions[load.source]
@@ -36,14 +37,30 @@ def simplify(flow: Dataflow, target: Target) -> Dataflow:
             definition = replace(definition, after=tuple(dict.fromkeys([*definition.after, *waits])))
         if definition.body is not None:
             views = [x for load in definition.loads if (x := definitions[load.source]).after and _is_free(x)]
-            definition = _unrolled(with_inlined(definition, inline_views, views), target)
+            definition = _unrolled(with_inlined(definition, inline_views, views), most, target.heuristics)
             if _is_pattern(definition):
                 definition = _if_uniform(definition, target.heuristics)
             elif _is_broadcast(definition):
                 core, definition = _split_broadcast(definition, stage.when)
                 definitions[core] = core
         definitions[stage] = definition
-    return replace(flow, definitions=definitions)
+    return replace(flow, definitions=definitions, most_unrolled=most)
+
+
+def _most_unrolled(flow: Dataflow, target: Target) -> int:
+    """As many dimensions as the registers hold, since streaming is faster for more.
+
+    A value that is sliced or scattered cannot be streamed. More are then unrolled, so that it is not stored.
+    """
+    heuristics = target.heuristics
+    for definition in flow.definitions.values():
+        for load in (x for x in definition.loads if x.source.body is not None and len(x.at) > 1):
+            pairs = zip(load.at, load.source.shape, strict=True)
+            long = [(at, size) for at, size in pairs if not is_short(size, heuristics)]
+            is_whole = all(isinstance(at, Index) and at.extent == size for at, size in long)
+            if len(long) > 1 and (definition.base or not is_whole):
+                return heuristics.short_loop
+    return min(target.registers // _REGISTERS_PER_DIMENSION, heuristics.short_loop)
 
 
 @each_body
@@ -87,7 +104,7 @@ def reduced_loops(stage: Stage) -> list[Index]:
     return [loop for loop in stage.loops if loop not in kept]
 
 
-def _unrolled(stage: Stage, target: Target) -> Stage:
+def _unrolled(stage: Stage, most: int, heuristics: Heuristics) -> Stage:
     """A reduction over a few elements becomes elementwise work, and an empty stage becomes a constant."""
     assert stage.body is not None
     if 0 in stage.shape:
@@ -99,10 +116,10 @@ def _unrolled(stage: Stage, target: Target) -> Stage:
     kept = dict(zip(loops_of(stage.at), loops_of(indices(stage.shape)), strict=True))
     if stage.body.free.isdisjoint(reduced) and (total := _of_equal_terms(stage, count)):
         return elementwise(stage.name, stage.shape, Rewriter(kept)(total), stage.origin, stage.after)
-    limit = target.heuristics.unrolled_reduction
-    if len(long_loops(stage.loops, target.heuristics)) >= 2:
+    limit = heuristics.unrolled_reduction
+    if len(long_loops(stage.loops, heuristics)) >= 2:
         is_matmul = stage.body.op == "mul" and stage.body.args[0].free != stage.body.args[1].free
-        limit = target.heuristics.short_loop if is_matmul else most_unrolled(target)
+        limit = heuristics.short_loop if is_matmul else most
     if not isinstance(count, int) or count > limit:
         return stage
     terms = [Rewriter(kept | values)(stage.body) for values in unrollings(reduced)] if count else []

@@ -22,7 +22,7 @@ from symgraph_codegen.ir.sizes import (
 )
 from symgraph_codegen.ir.stages import Fold, Repeat, Stage, copy_of, loops_of
 from symgraph_codegen.passes.base import Body, each_body
-from symgraph_codegen.passes.cost import cost, elements, fold_cost, is_short, long_loops, most_unrolled
+from symgraph_codegen.passes.cost import cost, elements, fold_cost, is_short, long_loops
 from symgraph_codegen.passes.dataflow import Contraction, Dataflow, Shapes, Strategy, stack_shapes
 from symgraph_codegen.passes.simplify import combined, unrollings
 from symgraph_codegen.records import record
@@ -193,7 +193,7 @@ def unroll(flow: Dataflow, target: Target) -> TaskList:
         )
         streams = (flow.placements.get(x) for x in (stage, *(load.source for load in definition.loads)))
         has_stream = any(x and x.strategy is Strategy.STREAMABLE for x in streams)
-        most = most_unrolled(target) if has_stream else heuristics.short_loop
+        most = flow.most_unrolled if has_stream else heuristics.short_loop
         unrolled = _loops_to_unroll(definition, stacks, most, heuristics) if may_unroll else []
         layout = placement.layout
         if readers_unroll and any(loop in definition.at for loop in unrolled):

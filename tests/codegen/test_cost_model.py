@@ -70,6 +70,14 @@ def test_distances_are_vectorised_along_the_points(d, rng):
     assert min(vector_axes(parallel_kernels(tree)[0], "sub")) >= 403
 
 
+def test_sliced_distances_in_a_few_dimensions_are_not_stored(rng):
+    def slopes(x):
+        return T.grad(T.exp(-((x[:, None] - x) ** 2).sum(2))[1:, :-1].sum(), x)
+
+    f, _ = checked(slopes, rng.standard_normal((900, 6), "float32") / 3)
+    assert f.stats.scratch_bytes < 900 * 900 * 2
+
+
 def test_a_stack_of_small_products_is_vectorised_across_the_stack(rng):
     _, tree = checked(lambda a, b: T.tanh(a @ b).sum(), *rng.standard_normal((2, 1003, 5, 5)) / 3)
     assert not find(loops.Matmul, tree)
