@@ -64,9 +64,7 @@ class Heuristics:
     min_matmul_work: int = 1 << 13  # multiply-adds; fewer do not repay compiling the microkernel
     min_step_matmul_work: int = 1 << 10  # the same in a loop's step
     matmul_call_cycles: int = 180  # what one call of the microkernel costs besides its tiles
-    narrow_matmul: int = (
-        4  # a stack or a convolution needs more rows and columns than this for the microkernel
-    )
+    narrow_matmul: int = 4  # in a stack or a convolution, the microkernel needs more rows and columns
     max_plain_loops: int = 4  # a convolution with more loops makes a poor nest, however few rows it has
     microkernel_load_cost: float = 0.3  # of loading one operand, relative to a multiply-add
     rare_tile_penalty: float = 1.1  # on every register tile but the usual one, since each must be compiled

@@ -148,6 +148,8 @@ def _row_for_streaming(reader: Task, load: Expr, stacks: Shapes, heuristics: Heu
     read = elements(loop.extent for loop in load.free)
     if read * heuristics.expansion_factor < elements(load.source.shape):
         return None  # it reads a small part, such as the last row, and every block would compute the rest
+    if reader.contraction and 2 * elements(load.source.shape) <= elements(reader.stage.shape):
+        return None  # storing it costs little beside the result, which keeps the rows that suit it
     loops = long_loops((loop for loop in reader.loops if loop is not reader.along), heuristics)
     # A short outer batch will do too, if a whole item fits in scratch.
     if len(loops) > 1 and (batch := reader.loops[0]) not in (*loops, reader.along):
