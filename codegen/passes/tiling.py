@@ -165,7 +165,9 @@ class Tiling:
             most_bytes = limits.max_streamed_partial_bytes if self.has_streams else limits.max_partial_bytes
             most_chunks = minimum(limits.max_partials, maximum(most_bytes // maximum(size, 1), 2))
             sums_matmul = any(task.contraction and task.row_axis is None for task in tasks)
-            each = limits.depth_per_partial if sums_matmul else limits.rows_per_partial
+            each = (
+                limits.depth_per_partial if sums_matmul and not self.has_streams else limits.rows_per_partial
+            )
             worthwhile = minimum(each, ceiling(self.rows, limits.min_partials))
             fewest_rows = maximum(fewest_rows, worthwhile)
         for task in tasks:

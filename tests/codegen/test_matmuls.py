@@ -272,3 +272,18 @@ def test_thin_matmuls_are_plain_reductions_and_others_call_the_microkernel(rng):
     f = compiled(build, *arrays)
     assert_same(f(*arrays), build(*arrays), slack=8)
     assert [matmul.extents[1] for matmul in find(loops.Matmul, loop_tree(f))] == [24]
+
+
+def test_a_gated_cell_stores_its_cotangent_once_and_no_mask(rng):
+    def build(xs, h, w, u):
+        def step(x, h):
+            gates = x @ w + h @ u
+            return T.nnet.sigmoid(gates[:, :3]) * T.tanh(gates[:, 3:])
+
+        return T.grad(T.sum(sg.scan(step, [xs], [h])[0] ** 2), [w, u])
+
+    arrays = random(rng, (5, 4, 2), (4, 3), (2, 6), (3, 6))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=8)
+    backward = f._program.executables[-1].compilation.program.loops[-1]
+    assert [history.shape for history in backward.writes] == [(5, 4, 6)]

@@ -12,7 +12,9 @@ from symgraph.graph.traversal import substitute
 from symgraph.graph.variable import Apply, Constant, Op, Variable
 from symgraph.ops.branches import AtMost, IfElse
 from symgraph.ops.scan import Scan, changed_output
+from symgraph.ops.views import Broadcast
 from symgraph.rewrites import optimize
+from symgraph.rewrites.patterns import number
 from symgraph_codegen.dtypes import INT64
 from symgraph_codegen.ir.expr import Expr, const, select, value_of
 from symgraph_codegen.ir.sizes import Size, Symbol, indices
@@ -96,6 +98,28 @@ class _ScanRule(NodeRule):
         return [self.inputs[x] for x in self._placeholders_for(wanted) if not self.inner.is_known(x)]
 
     def lower(self, wanted: Sequence[Variable]) -> list[Stage]:
+        """A history that repeats another, or that holds one number throughout, is not stored."""
+        first_with: dict[Variable, Variable] = {}
+        sources: dict[Variable, Variable] = {}
+        numbers: dict[Variable, float] = {}
+        for y in (y for y in wanted if self._kind(y) == "history" and not (self.stops or self.measured)):
+            value = self.values[y]
+            if isinstance(value.op, Broadcast) and (uniform := number(value.inputs[0])) is not None:
+                numbers[y] = uniform
+            elif (first := first_with.setdefault(value, y)) is not y:
+                sources[y] = first
+        # The loop runs for at least one result, since its step may hold a check.
+        kept = [y for y in wanted if y not in sources and y not in numbers] or wanted[:1]
+        stages = dict(zip(kept, self._loop(kept), strict=True))
+        for y in (y for y in wanted if y not in stages):
+            shape = self.lowering.shape(y)
+            element = (
+                const(numbers[y], dtype_of(y)) if y in numbers else stages[sources[y]].load(indices(shape))
+            )
+            stages[y] = elementwise(self.lowering.name(y), shape, element, str(self.node.origin))
+        return [stages[y] for y in wanted]
+
+    def _loop(self, wanted: Sequence[Variable]) -> list[Stage]:
         body, inner, outer, origin = self.op.body, self.inner, self.lowering, str(self.node.origin)
         counter, count = Symbol(f"t{len(outer.stages)}"), outer.operands[self.node.inputs[0]].value
         position = count - 1 - counter if body.reverse else counter

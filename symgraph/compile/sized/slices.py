@@ -8,13 +8,16 @@ from symgraph.compile.sized.local import sized
 from symgraph.compile.sized.parts import written_by
 from symgraph.compile.sized.shapes import Graph, Shapes, applied, number_like, with_rank
 from symgraph.graph.sizes import Dim, Operand
-from symgraph.graph.variable import Constant, Variable, constant
+from symgraph.graph.variable import Constant, Op, Variable, constant
 from symgraph.ops.cumulative import CumSum
+from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.indexing import Gather, Pad, Scatter, Slice, Strided, is_sparse
 from symgraph.ops.scalar import Add, Or
 from symgraph.ops.sorting import ArgSort, ArgTopK, Sort
 from symgraph.ops.views import Broadcast, Concatenate, DimShuffle, Iota, insert_axes, positions, shuffle
 from symgraph.rewrites.patterns import number
+
+_MOST_TERMS = 16  # of a union of masks that one rule looks at, so that a long one takes linear time
 
 
 def _range_of(x: Variable, shapes: Shapes) -> tuple[Dim, Dim, Dim] | None:
@@ -187,6 +190,28 @@ def suffix_sums_of_last(op: CumSum, out: Variable, shapes: Shapes) -> Variable |
     zeros, values, _ = x.inputs
     item = insert_axes(with_rank(values, x.ndim - 1), [op.axis])
     return shapes.broadcast(applied(Add, item, zeros.inputs[0]), out)
+
+
+@sized(Elemwise)
+def slices_that_select_everything(op: Op, out: Variable, shapes: Shapes) -> Variable | None:
+    """The gates of a recurrent cell are slices of one product, and together they read all of it."""
+    if op is not Or or out.dtype != "bool":
+        return None
+    terms = list(out.inputs)
+    for term in terms:  # which grows
+        terms += term.inputs if term.op is Or and len(terms) < _MOST_TERMS else ()
+    pads = (x for x in terms if isinstance(x.op, Pad) and shapes[x] == shapes[out])
+    pieces = [piece for x in pads if (piece := _piece(x, shapes)) and _is_true(piece.values)]
+    if len({piece.axis for piece in pieces}) != 1:
+        return None
+    end = 0
+    for places in sorted((piece.places for piece in pieces), key=lambda places: places.start):
+        end = max(end, places.stop) if places.start <= end else end
+    return shapes.broadcast(constant(True), out) if end == shapes[out][pieces[0].axis] else None
+
+
+def _is_true(x: Variable) -> bool:
+    return number(x.inputs[0] if isinstance(x.op, Broadcast) else x) == 1
 
 
 def with_pieces_joined(graph: Graph) -> list[Variable] | None:
