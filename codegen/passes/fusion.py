@@ -196,14 +196,20 @@ def _large_together(tasks: Sequence[Task], heuristics: Heuristics) -> set[Task]:
     makers: dict[Stage, Task] = {}
     passes: dict[Task, int] = {}  # how many whole passes over other rows must come before each task
     runs: dict[tuple[int, Size], list[Task]] = defaultdict(list)
+    linked: set[Task] = set()  # those that read another's rows, or whose rows another reads
     for task in (x for x in tasks if not x.is_commit):
         sources = [(makers[load.source], load) for load in task.loads if load.source in makers]
         passes[task] = max((passes[x] + (not _is_same_row(x, task, load)) for x, load in sources), default=0)
+        linked.update(
+            y for x, load in sources if _is_same_row(x, task, load) and not task.base for y in (x, task)
+        )
         makers.update(dict.fromkeys(task.results, task))
         if task.row and task.loads and estimate(task.work) * _MINOR_SHARE >= heuristics.parallel_work:
             runs[passes[task], task.row.extent].append(task)
     least = 2 * heuristics.parallel_work
-    return {x for run in runs.values() if sum(estimate(x.work) for x in run) >= least for x in run}
+    # A matmul shares no nest, so only such a link brings it into a kernel with others.
+    fusing = ([x for x in run if x in linked or not x.contraction] for run in runs.values())
+    return {x for run in fusing if sum(estimate(x.work) for x in run) >= least for x in run}
 
 
 def _is_same_row(writer: Task, reader: Task, load: Expr) -> bool:

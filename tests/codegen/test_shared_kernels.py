@@ -56,3 +56,11 @@ def test_like_nests_share_a_function_wherever_they_are_in_an_array(rng):
     f = sg.function([x], steps(x, T), "llvm")
     np.testing.assert_allclose(f(values), steps(values, np), atol=1e-9)
     assert f.explain("source").count("@set_operands") > 0 and kernel_functions(f) < 30
+
+
+def test_many_small_matmuls_that_cannot_fuse_are_not_a_kernel_each(rng):
+    values = rng.normal(size=(40, 32, 32)).astype("float32")
+    xs = [sg.shared(x) for x in values]
+    f = sg.function([], [x.T @ x for x in xs], "llvm")
+    np.testing.assert_allclose(f(), values.transpose(0, 2, 1) @ values, atol=1e-4)
+    assert f.stats.kernels < 5
