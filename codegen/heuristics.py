@@ -75,6 +75,7 @@ class Heuristics:
     nested_block_rows: int = 192  # in a call whose rows run over several loops
     min_panel_reuse: int = 4  # calls that read a right operand, for it to be packed once before them all...
     min_panel_work: int = 1 << 23  # ...if they take this many multiply-adds,
+    max_unplanned_rows: int = 8  # with at most this many times the rows that are planned for,
     max_panel_bytes: int = 64 << 20  # and the copy is no larger than this
     max_kept_panel_bytes: int = 4 << 20  # the same through a whole loop, or where threads idle to save memory
     min_packed_elements: int = 1 << 16  # a copy this large, for one matmul, is made a block at a time

@@ -151,6 +151,8 @@ def _is_reused(matmul: Matmul, block: Block, steps: int, limits: Heuristics) -> 
         if block.height == block.rows:
             return 0
         fewest_rows = max(fewest_rows, (fewest_calls - 1) * estimate(block.height) + 1)
+    if estimate(block.rows) * limits.max_unplanned_rows < fewest_rows:
+        return 0
     return _is_positive(block.rows + 1 - fewest_rows)
 
 

@@ -64,3 +64,11 @@ def test_many_small_matmuls_that_cannot_fuse_are_not_a_kernel_each(rng):
     f = sg.function([], [x.T @ x for x in xs], "llvm")
     np.testing.assert_allclose(f(), values.transpose(0, 2, 1) @ values, atol=1e-4)
     assert f.stats.kernels < 5
+
+
+def test_a_batch_that_is_planned_far_too_small_for_shared_panels_gets_no_code_for_them(rng):
+    x, W = T.fmatrix(), rng.normal(size=(48, 48)).astype("float32")
+    f = sg.function([sg.In(x, symbolic_axes={0: 256})], T.tanh(x @ sg.shared(W)), "llvm")
+    given = rng.normal(size=(5000, 48)).astype("float32")
+    np.testing.assert_allclose(f(given), np.tanh(given @ W), atol=1e-4)
+    assert f.stats.kernels == 1
