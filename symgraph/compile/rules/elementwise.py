@@ -13,7 +13,7 @@ from symgraph.ops.host import Assert, shown_as
 from symgraph.ops.outlined import Outlined
 from symgraph.ops.random import QuarterSine, Threefry
 from symgraph_codegen.dtypes import BOOL, FLOAT64, INT64, DType, dtype_named
-from symgraph_codegen.ir.expr import Expr, const, equal, fma, make, select, value_of
+from symgraph_codegen.ir.expr import Expr, const, equal, fma, make, select, undefined, value_of
 from symgraph_codegen.ir.sizes import Size, flatten, indices, stride
 from symgraph_codegen.ir.stages import Stage, copy_of, elementwise, loops_of, through_views
 from symgraph_codegen.ir.subroutines import called
@@ -155,7 +155,7 @@ def _concatenate(lowering: Lowering, op: views.Concatenate, node: Variable, at: 
 
 def _piece_by_piece(lowering: Lowering, axis: int, node: Variable) -> Stage:
     name, shape = lowering.name(node), lowering.shape(node)
-    stage = elementwise(name, shape, const(0, dtype_of(node)))
+    stage = elementwise(name, shape, undefined(dtype_of(node)))  # the pieces cover it
     start: Size = 0
     for x in node.inputs:
         at = indices(lowering.shape(x))

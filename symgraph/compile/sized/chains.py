@@ -27,7 +27,7 @@ from symgraph_codegen.ir.sizes import Atom, Size, estimate, symbols_in, volume
 
 _MAX_FACTORS = 6  # of a product that is merged into its readers' chains
 _MAX_ROOTS = 12  # that share products; each gets a copy of its written form
-_MAX_SYMBOLS = 6
+_MAX_SYMBOLS = 6  # in a cost, which is compared at two lengths of each
 
 
 class _Factor(NamedTuple):
@@ -91,18 +91,15 @@ class _Chains:
         self.scalings: dict[Variable, list[Variable]] = {}  # the links within each that scale it
         self.inner: set[Variable] = set()
         self.sides: dict[Variable, list[Chain]] = {}  # the operands of each link
-        if any(
-            self._feeds_only_links(x, graph) for x in self.links if not isinstance(x.op, DimShuffle | Sum)
-        ):
+        products = (x for x in self.links if not isinstance(x.op, DimShuffle | Sum))
+        if any(self._feeds_only_links(x, graph) for x in products):
             for x in self.links:
                 self.sides[x] = self._sides(x)
                 self.scalings[x] = [z for y in x.inputs if y in self.inner for z in self.scalings[y]]
                 if _scaled(x) is not None:
                     self.scalings[x].append(x)
-                if (
-                    self._feeds_only_links(x, graph)
-                    and max(len(self.whole(x)), len(self.scalings[x])) <= _MAX_FACTORS
-                ):
+                is_short = max(len(self.whole(x)), len(self.scalings[x])) <= _MAX_FACTORS
+                if is_short and self._feeds_only_links(x, graph):
                     self.inner.add(x)
                 elif isinstance(x.op, Inverse):
                     self.sides[x] = [(_Factor(x),)]
@@ -117,11 +114,9 @@ class _Chains:
     def _is_link(self, x: Variable, graph: Graph) -> bool:
         op, shapes = x.op, self.shapes
         if (source := _scaled(x)) is not None:
-            is_link = (
-                source in self.links
-                and source.ndim > 1
-                and all(map(_may_be_link, graph.readers.get(x, [None])))
-            )
+            product = source.inputs[0] if isinstance(source.op, DimShuffle) else source
+            is_of_product = product in self.links and source in self.links and product.ndim > 1
+            is_link = is_of_product and all(map(_may_be_link, graph.readers.get(x, [None])))
         elif isinstance(op, DimShuffle):
             orders = [(0, "x"), ("x", 0)] if x.inputs[0].ndim == 1 else [_transposed(x.inputs[0].ndim)]
             is_link = x.inputs[0].ndim > 0 and op.order in orders
@@ -134,10 +129,11 @@ class _Chains:
             (rows, columns), operands = shapes[x], {shapes.padded(y, 2) for y in x.inputs}
             is_link = 1 not in (rows, columns) and operands == {(rows, 1), (1, columns)}
         else:
-            is_link = isinstance(op, Dot) or (op == Inverse() and x.ndim == 2)
+            is_link = isinstance(op, Dot) or (isinstance(op, Inverse) and op.raises and x.ndim == 2)
         return is_link and x.dtype in ("float32", "float64") and shapes.are_known(x)
 
     def _sides(self, x: Variable) -> list[Chain]:
+        """The chains whose product is `x`: two if it multiplies, and one for a view or a scaling."""
         if isinstance(x.op, Inverse):
             return [(_Factor(x, is_solved=True),)]
         if (source := _scaled(x)) is not None:

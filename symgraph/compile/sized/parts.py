@@ -180,7 +180,12 @@ def _needs(x: Variable, part: _Part, shapes: Shapes) -> list[_Part | None] | Non
     if (written := written_by(x)) and written[1] == axes[0]:
         is_found = written[0] == selection if isinstance(x.op, Pad) else isinstance(selection.op, Gather)
         return [None] * len(x.inputs) if is_found else None
-    if x.op == CumSum(axes[0]) and selection.is_scalar and number(selection.operands[0]) == -1:
+    if (
+        isinstance(x.op, CumSum)
+        and x.op == CumSum(axes[0])
+        and selection.is_scalar
+        and number(selection.operands[0]) == -1
+    ):
         return [None] if x.dtype == x.inputs[0].dtype else None
     found = input_axes(x, axes[0], shapes)
     return [None if axis is None else _Part(selection, (axis,)) for axis in found] if found else None

@@ -40,11 +40,9 @@ class Shapes:
         if x not in self._shapes:
             is_ready = all(y in self._shapes for y in x.inputs)
             for y in [x] if is_ready else toposort([x], self._shapes):
-                if y.owner is None:
-                    self._shapes.setdefault(
-                        y, y.data.shape if isinstance(y, Constant) else None if y.ndim else ()
-                    )
-                elif y not in self._shapes:
+                if isinstance(y, Constant):
+                    self._shapes[y] = y.data.shape
+                elif y.owner and y not in self._shapes:
                     if (found := self._inferred(y.owner)) is None:
                         self._open.add(y.owner)
                     for z in y.owner.outputs:
@@ -60,17 +58,9 @@ class Shapes:
         if isinstance(node.op, Elemwise) and len(distinct) <= 1:  # most nodes, and their rule would be slow
             return None if (shape := next(iter(distinct), ())) is None else [shape]
         values = {x: self.value(x) for x in node.op.size_operands(node.inputs)}
-        operands = [
-            Operand(shape, values.get(x, UNKNOWN))
-            for x in node.inputs
-            if (shape := self._shapes[x]) is not None
-        ]
-        if (
-            node.op.sets_sizes
-            or len(operands) < len(node.inputs)
-            or any(n is UNKNOWN for n in values.values())
-        ):
+        if node.op.sets_sizes or None in distinct or any(value is UNKNOWN for value in values.values()):
             return None
+        operands = [Operand(self[x], values.get(x, UNKNOWN)) for x in node.inputs]
         try:
             shapes = node.op.shapes(self.sizes, *operands)
         except RuleError:

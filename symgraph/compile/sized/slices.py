@@ -88,7 +88,7 @@ def end_of_sorted(op: Slice | Gather, out: Variable, shapes: Shapes) -> Variable
     x, order = (
         (view.inputs[0], view.op.order) if isinstance(view.op, DimShuffle) else (view, range(view.ndim))
     )
-    is_sorted = x.op in (Sort(), ArgSort()) and order[op.axis] == x.ndim - 1
+    is_sorted = type(x.op) in (Sort, ArgSort) and order[op.axis] == x.ndim - 1
     if not is_sorted or (found := _range_of(out, shapes)) is None:
         return None
     (first, step, count), length, (source,) = found, shapes[x][-1], x.inputs
@@ -99,7 +99,7 @@ def end_of_sorted(op: Slice | Gather, out: Variable, shapes: Shapes) -> Variable
         k = max(places[0], places[-1]) + 1
         if shapes.sizes.surely_at_most(k * shapes.heuristics.min_sorted_per_pick, length):
             top = ArgTopK()(source, constant(sign * k))
-            if x.op == Sort():
+            if isinstance(x.op, Sort):
                 rows = [positions(n, axis, x.ndim) for axis, n in enumerate(shapes.lengths(x)[:-1])]
                 top = Gather(0)(source, *rows, top)
             return _taken(shuffle(top, order), op.axis, places, out)
@@ -110,7 +110,8 @@ def end_of_sorted(op: Slice | Gather, out: Variable, shapes: Shapes) -> Variable
 def piece_of_joined(op: Slice | Gather, out: Variable, shapes: Shapes) -> Variable | None:
     """A slice or an item that lies within one piece of a concatenation is taken from that piece."""
     x, start = out.inputs[0], 0
-    if x.op != Concatenate(op.axis) or not (places := _literal_range_of(out, shapes)):
+    is_joined = isinstance(x.op, Concatenate) and x.op.axis == op.axis
+    if not is_joined or not (places := _literal_range_of(out, shapes)):
         return None
     for piece in x.inputs:
         if not isinstance(length := shapes[piece][op.axis], int):
