@@ -42,7 +42,8 @@ class KernelEmitter(ValueEmitter):
             case loops.Let(values):
                 for value in values:
                     self.expr(value)
-            case loops.Store(buffer, offset, value, str(combine)) if self._step(offset) is None:
+            case loops.Store(buffer, offset, value, str(combine)) if not isinstance(self._step(offset), int):
+                # A symbolic step counts too: it is 0 where a length that the program sets is broadcast.
                 self.combine_each_lane(buffer, offset, self.expr(value), combine)
             case loops.Store(buffer, offset, value, combine):
                 result = self.expr(value)
