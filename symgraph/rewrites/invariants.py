@@ -121,6 +121,7 @@ def with_tall_data_transposed(outputs: Sequence[Variable], data: Mapping[Variabl
     """
     order = toposort(outputs)
     changing, eager = _changing(order, data), set(_eager(outputs))
+    replaceable = dependents(order, list(data))
 
     def transposed(old: Variable, new: Variable) -> Variable:
         if not isinstance(old.op, Dot) or old not in eager:
@@ -132,7 +133,7 @@ def with_tall_data_transposed(outputs: Sequence[Variable], data: Mapping[Variabl
         if values.shape[1] > min(_FEW_COLUMNS, len(values) / _TALL):
             return new
         # The gradient of a swapped product masks the rows that were left out, which only NaN and inf need.
-        is_finite = isinstance(matrix, Constant) and bool(np.isfinite(values).all())
+        is_finite = old.inputs[0] not in replaceable and bool(np.isfinite(values).all())
         product = Dot(is_swapped=not is_finite)(vector.ravel(), Columns()(matrix))
         return product if old.ndim == 1 else product[:, None]
 

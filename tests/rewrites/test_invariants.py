@@ -6,6 +6,7 @@ from scipy import special
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph.graph.evaluation import evaluate
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.rewrites import invariants, optimize
 from symgraph_codegen.ir import loops
@@ -53,6 +54,14 @@ def test_tall_data_are_read_from_one_transposed_copy(rng):
             np.append(*f(np.ones(4))), [np.sin(scores).sum(), *np.cos(scores) @ rows[1:]]
         )
         assert [y.type.shape for y in toposort(f.rewritten) if y.ndim == 2] == [(4, 40)] * copies
+
+
+def test_a_tall_matrix_that_may_be_replaced_stays_masked():
+    rows, kept = T.dmatrix("rows"), np.arange(40) > 0
+    cost, first = T.switch(kept, T.dot(rows, x), 0).sum(), {rows: np.ones((40, 4))}
+    gradient = T.grad(*invariants.with_tall_data_transposed([cost], first), x)
+    later = {rows: np.where(kept[:, None], first[rows], np.nan), x: np.ones(4)}
+    assert evaluate([gradient], later)[0].tolist() == [39] * 4
 
 
 def test_a_special_function_is_computed_once_for_each_distinct_count():
