@@ -86,7 +86,7 @@ def _match(stage: Stage, heuristics: Heuristics) -> Contraction | None:
 
 
 def _is_stack_of_small(contraction: Contraction, stage: Stage, target: Target) -> bool:
-    """Whether vectors across a stack of matrices beat a call of the microkernel for each of them."""
+    """Whether plain loops over a stack of matrices beat a call of the microkernel for each of them."""
     inside = (*contraction.row_loops, contraction.columns, *contraction.depth_loops)
     stack = [estimate(x.extent) for x in stage.loops if x in stage.at and x not in inside]
     if not target.vectorizes or len(inside) > 3 or is_thin(max(stack, default=1), stage.dtype, target):
@@ -96,11 +96,13 @@ def _is_stack_of_small(contraction: Contraction, stage: Stage, target: Target) -
     # Across the stack, each multiply-add loads both operands, and each element is transposed once.
     across = rows * columns * depth / lanes * 2 / processor.loads
     across += (rows * depth + depth * columns + rows * columns) * processor.insertion
+    # Along a row of a few vectors, which are interleaved, each element of the left operand is loaded once.
+    along = rows * depth * (-(-columns // lanes) + 2) / processor.loads if columns <= 4 * lanes else math.inf
     tile = microkernel_for(stage.dtype, rows, columns, target)
     padded = round_up(rows, tile.short_rows) * round_up(columns, tile.columns) * depth
     assert isinstance(padded, int)
     packing = depth * columns * processor.insertion
-    return across < target.heuristics.matmul_call_cycles + packing + multiply_add_cycles(
+    return min(across, along) < target.heuristics.matmul_call_cycles + packing + multiply_add_cycles(
         padded, stage.dtype, target
     )
 

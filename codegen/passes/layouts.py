@@ -19,10 +19,10 @@ from symgraph_codegen.ir.expr import Expr, Rewriter
 from symgraph_codegen.ir.sizes import Index, estimate, free_in, indices, stride, symbols_in
 from symgraph_codegen.ir.stages import Stage, elementwise
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.cost import elements, is_thin, long_loops
+from symgraph_codegen.passes.cost import elements, is_short, is_thin, long_loops
 from symgraph_codegen.passes.dataflow import stack_shapes
 from symgraph_codegen.passes.rows import default_row
-from symgraph_codegen.passes.task_cost import Layouts, NestModel, nest_overhead
+from symgraph_codegen.passes.task_cost import Layouts, NestModel, first_vector, nest_overhead
 from symgraph_codegen.passes.tasks import Task, TaskList, Write
 from symgraph_codegen.target import Target
 
@@ -91,7 +91,9 @@ class _Planner:
         return () if last == axes[-1] else _with_last(task.layout or range(len(stage.shape)), last)
 
     def _is_thin(self, task: Task) -> bool:
-        return task.stage in self.turned or is_thin(task.loops[-1].extent, task.stage.dtype, self.target)
+        if task.stage in self.turned or is_thin(task.loops[-1].extent, task.stage.dtype, self.target):
+            return True
+        return first_vector(task, self.target) < len(task.loops) - 1
 
     def _walks_across(self, task: Task) -> bool:
         """Whether the innermost loop reads some operand along an axis that is not its last."""
@@ -129,10 +131,10 @@ class _Planner:
         best, gain = [self._plan(task, {}) for task in family], self.heuristics.min_layout_gain
         if turned and self.target.vectorizes:
             best = self._if_faster(family, turned, best, gain)
-        short = [self._unrollable(task) for task in family]
+        short, most = [self._unrollable(task) for task in family], self.heuristics.max_unrolled_cost
         added = sum(self._model(task).added_code(loops) for task, loops in zip(family, short, strict=True))
-        if any(short) and added <= self.heuristics.max_unrolled_cost:
-            gain *= 1 + added / (2 * max(self.heuristics.max_unrolled_cost, 1))
+        if any(short) and added <= most:
+            gain *= 1 + added / max(2 * most, 1)
             best = self._if_faster(map(_unrolled, family, short), turned, best, gain)
         return best
 
@@ -163,8 +165,11 @@ class _Planner:
         ]
         if len(task.loops) - len(short) >= 2:
             return []  # those that the registers can hold are unrolled already
-        if task.is_streamed or long_loops(task.loops, self.heuristics):
+        has_streams = task.is_streamed or any(load.source in self.streamed for load in task.loads)
+        if has_streams or long_loops(task.loops, self.heuristics):
             short = [x for x in short if x is not task.row]
+        if elements(x.extent for x in short) > self.heuristics.max_unrolled_copies:
+            short = [x for x in short if is_short(x.extent, self.heuristics)]
         # An axis of the result gives sums that are independent and share loads. The reduced loops come next.
         results = [x for x in reversed(short) if x in task.writes[0].at]
         chosen: list[Index] = []
@@ -187,10 +192,9 @@ class _Planner:
                 break
             repacked = tuple(self._strided_operands(task, loop, layouts))
             moved = list(repacked)
+            # The partial results of a sum across the rows follow the loops, whatever its own layout.
             if may_turn and task.row and task.row_axis is None and loop in task.writes[0].at:
-                moved.append(
-                    (task.stage, task.writes[0].at.index(loop))
-                )  # its partial results follow the loops
+                moved.append((task.stage, task.writes[0].at.index(loop)))
             changed = {x: _with_last(layouts[x] or range(len(x.shape)), axis) for x, axis in moved}
             if any(layout != (layouts[x] or tuple(sorted(layout))) for x, layout in changed.items()):
                 copying = sum(self._copying(x) for x, _ in repacked)
@@ -241,9 +245,8 @@ class _Copies:
             if load.source not in axes or plan.vector not in load.free:
                 return load
             order = _with_last(range(len(load.at)), axes[load.source])
-            return self._copy(load, order, plan.task, tasks).load(
-                [load.at[axis] for axis in order], *load.args
-            )
+            copy = self._copy(load, order, plan.task, tasks)
+            return copy.load([load.at[axis] for axis in order], *load.args)
 
         return plan.task.rewritten(Rewriter(on_load=from_copy)) if axes else plan.task
 

@@ -156,7 +156,10 @@ def _overlapped(*times: float) -> float:
 class _Level:
     """What one iteration of a loop does, apart from the loops inside it."""
 
-    operations = divisions = loads = stores = lane_moves = stalls = 0.0
+    divisions = loads = stores = lane_moves = stalls = 0.0
+
+    def __init__(self, counting: float) -> None:
+        self.operations = counting
 
 
 class _Model:
@@ -235,16 +238,23 @@ class _Model:
                 depth -= 1
             return depth
 
-        levels = [_Level() for _ in runs]
+        # Interleaved vectors share their loops' counters, and the values that are the same in every lane.
+        vector_depth = len(order) if vector is None else order.index(vector)
+        shared = 1 if vector is None else min(self.width(vector), self._vectors(vector))
+
+        def share(loops: int, depth: int) -> float:
+            return 1 / shared if depth > vector_depth and not loops >> order[vector_depth] & 1 else 1
+
+        levels = [_Level(share(0, depth)) for depth in range(len(runs))]
         innermost, held = levels[-1], 0  # the values that stay in registers while the innermost loop runs
         for loops, simple, divisions in profile.operations:
-            level = levels[depth_of(loops)]
-            level.operations += simple
+            level = levels[depth := depth_of(loops)]
+            level.operations += simple * share(loops, depth)
             level.divisions += divisions
         waiting = 0.0
         for access, count, moving in self.accesses:
             depth = len(order) if access.kind is Kind.STORE else depth_of(moving)
-            self._add_access(levels[depth], access, count, vector)
+            self._add_access(levels[depth], access, count * share(moving, depth), vector)
             held += count if depth < len(order) else 0
             if depth == len(order) > 0 and self._outruns_prefetcher(access, order[-1]):
                 innermost.stalls += count * processor.latency / 2
@@ -252,8 +262,9 @@ class _Model:
                 self._add_combining(levels, access, count, order, depth, vector)
                 waiting = max(waiting, self._waiting(moving, order, vector, runs, innermost))
         innermost.loads += max(held - self.limits.registers * 3 // 4, 0)  # those that were spilled
+        entering = _LOOP_ENTRY * sum(count * share(0, depth) for depth, count in enumerate(runs[:-1]))
         issuing = sum(count * self._issuing(level) for count, level in zip(runs, levels, strict=True))
-        return _overlapped(max(issuing, waiting) + _LOOP_ENTRY * sum(runs[:-1]), self._traffic(order))
+        return _overlapped(max(issuing, waiting) + entering, self._traffic(order))
 
     def _vectors(self, loop: int) -> float:
         trips, lanes = self.profile.trips[loop], self.profile.lanes
@@ -262,14 +273,14 @@ class _Model:
     def _issuing(self, level: _Level) -> float:
         processor = self.processor
         return level.stalls + _overlapped(
-            (level.operations + 1) / processor.operations,  # one more counts the loop
+            level.operations / processor.operations,
             level.divisions * processor.division,
             level.loads / processor.loads,
             level.stores / processor.stores,
             level.lane_moves * min(processor.insertion, processor.gather),
         )
 
-    def _add_access(self, level: _Level, access: Access, count: int, vector: int | None) -> None:
+    def _add_access(self, level: _Level, access: Access, count: float, vector: int | None) -> None:
         step, processor = 0 if vector is None else access.steps[vector], self.processor
         is_load = access.kind is Kind.LOAD
         if vector is None or step in (0, 1):

@@ -22,6 +22,7 @@ from symgraph_codegen.target import Target
 
 Layouts: TypeAlias = Mapping[Stage, tuple[int, ...]]  # axes, slowest first; missing or empty means C order
 
+_DWARFING = 4  # times longer
 _TYPICAL_BLOCK = 32  # rows; the real number depends on the group that the tasks join
 
 
@@ -33,6 +34,18 @@ class Estimate(NamedTuple):
 def nest_overhead(target: Target) -> float:
     """The wait between two nests, while a store reaches the load that needs it."""
     return 3 * target.processor.latency
+
+
+def first_vector(task: Task, target: Target) -> int:
+    """The depth of the innermost wide loop. Vectors go no further out, so that tasks agree and can fuse."""
+    lengths = [estimate(loop.extent) for loop in task.loops]
+    for depth in reversed(range(1, len(lengths))):
+        # Inside a sum over pairs of points, even a wide axis of dimensions may be the worse one.
+        is_dwarfed = depth > 1 and task.combine and lengths[depth - 1] >= _DWARFING * lengths[depth]
+        is_pairwise = is_dwarfed and lengths[depth - 2] >= _DWARFING * lengths[depth]
+        if not (is_pairwise or is_thin(lengths[depth], task.stage.dtype, target)):
+            return depth
+    return 0
 
 
 class NestModel:
@@ -51,9 +64,7 @@ class NestModel:
         self.accesses = [(kind, x, [steps_of(y, self.loops) for y in at]) for kind, x, at in accesses]
         self.stages = {stage for _, stage, _ in accesses}
         self.reads_positions = any(x.op == "index" and x.free for x in exprs)
-        # Vectors go no further out than the innermost wide loop, so tasks over one space agree and can fuse.
-        wide = (n for n, x in enumerate(self.loops) if not is_thin(x.extent, tasks[0].stage.dtype, target))
-        self.first_vector = max(wide, default=0)
+        self.first_vector = first_vector(tasks[0], target)
 
     def added_code(self, unrolled: Sequence[Index]) -> int:
         """How many operations and accesses unrolling these loops would add."""
