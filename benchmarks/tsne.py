@@ -21,8 +21,6 @@ from pathlib import Path
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from benchmarks.measure import KEEP_PAGES
-
 SYSTEMS = ["symgraph", "intelex", "scikit-learn", "openTSNE"]
 # By dimensions and peer: how many times as fast symgraph should be, from each number of rows on.
 TARGETS = {(2, "intelex"): {2500: 2, 10_000: 3}, (3, "scikit-learn"): {10_000: 3}}
@@ -88,6 +86,8 @@ def measure(system, size, dimensions, options):
 
 def in_fresh_process(system, size, dimensions, options):
     """The run with the median time."""
+    from benchmarks.measure import KEEP_PAGES  # a process that measures must import nothing ahead of its time
+
     python, settings = (sys.executable, {}) if system == "symgraph" else (options.peers, KEEP_PAGES)
     command = [python, "-m", "benchmarks.tsne", str(size), "--measure", system, "--data", options.data]
     command += ["--dimensions", str(dimensions), *(["--verbose"] if options.verbose else [])]

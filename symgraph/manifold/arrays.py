@@ -1,25 +1,36 @@
 """Small array routines that the searches and the calibration share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
+from symgraph.cores import thread_count
+
 Array = NDArray[Any]
+Result = TypeVar("Result")
 
 _BLOCK_ELEMENTS = 1 << 22
-_MAX_BLOCK_ROWS = 1024
 
 
-def row_blocks(rows: int, width: int) -> Iterator[slice]:
+def row_blocks(rows: int, width: int, most: int = 1024) -> Iterator[slice]:
     """Slices of `rows`, each so short that an array `width` wide takes a few tens of megabytes at most."""
-    step = min(max(_BLOCK_ELEMENTS // width, 1), _MAX_BLOCK_ROWS)
+    step = min(max(_BLOCK_ELEMENTS // width, 1), most)
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def on_threads(task: Callable[[int], Result], items: Sequence[int]) -> list[Result]:
+    """The task's result for each item."""
+    if len(items) == 1 or thread_count() == 1:
+        return list(map(task, items))
+    with ThreadPoolExecutor(thread_count()) as pool:
+        return list(pool.map(task, items))
 
 
 def exponent(x: Array, axis: int | None = None) -> Array:

@@ -4,8 +4,7 @@ The first two share one compiled function. A matrix product scores the candidate
 only those are measured. The compiler fuses the three, so the scores are never stored.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cache, partial
 from math import isqrt
 from typing import Any
 
@@ -14,8 +13,7 @@ from scipy import sparse
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph.cores import thread_count
-from symgraph.manifold.arrays import Array, row_blocks, serial_blas, smallest, squared_norms
+from symgraph.manifold.arrays import Array, on_threads, row_blocks, serial_blas, smallest, squared_norms
 from symgraph.manifold.frames import Frame
 
 TILE = 1 << 14  # candidates in one call
@@ -37,8 +35,10 @@ def search_of(data: Any, count: int, mode: str, is_exact: bool) -> "ProductSearc
 
 class ExactSearch:
     def __init__(self, data: Array, count: int, mode: str) -> None:
-        self.data, self.count, self.mode, self.frame = data, count, mode, Frame(data)
+        self.data, self.count, self.frame = data, count, Frame(data)
         self.points = self.frame(data, "float32")
+        # One function for each dtype, which ends with the search, and so gives its scratch memory back.
+        self._ranking = cache(partial(_ranking, data.shape[1], count + _SPARE, mode))
 
     def __call__(self, queries: Array) -> tuple[Array, Array]:
         return self.among(None, queries)
@@ -50,25 +50,23 @@ class ExactSearch:
             return rows if candidates is None else rows.take(candidates, axis=0)
 
         points = self.frame(queries, "float32")
-        rows, squares = _nearest(points, chosen(self.points), self.count, self.mode)
+        rows, squares = self._nearest(points, chosen(self.points))
         # Tight clusters far from the centre, and data dwarfed by an outlier, are beyond float32.
         doubtful = squares.max(axis=1) <= _FLOAT32_RESOLUTION * squared_norms(points) + 1e-25
         if doubtful.any():
             points, others = (self.frame(x, "float64") for x in (queries[doubtful], chosen(self.data)))
-            rows[doubtful], squares[doubtful] = _nearest(points, others, self.count, self.mode)
+            rows[doubtful], squares[doubtful] = self._nearest(points, others)
         return rows if candidates is None else candidates[rows], squares
 
-
-def _nearest(queries: Array, points: Array, count: int, mode: str) -> tuple[Array, Array]:
-    ranking = _ranking(points.shape[1], count + _SPARE, points.dtype.name, mode)
-    first, found = 0, []
-    for tile in np.array_split(points, -(-len(points) // max(TILE, 16 * count))):
-        rows, squares = ranking(queries, tile)
-        found.append((rows + first, squares))
-        first += len(tile)
-    rows, squares = map(np.hstack, zip(*found, strict=True))
-    picks = smallest(squares, count)
-    return np.take_along_axis(rows, picks, 1), np.take_along_axis(squares, picks, 1).astype("float64")
+    def _nearest(self, queries: Array, points: Array) -> tuple[Array, Array]:
+        first, found = 0, []
+        for tile in np.array_split(points, -(-len(points) // max(TILE, 16 * self.count))):
+            rows, squares = self._ranking(points.dtype.name)(queries, tile)
+            found.append((rows + first, squares))
+            first += len(tile)
+        rows, squares = map(np.hstack, zip(*found, strict=True))
+        picks = smallest(squares, self.count)
+        return np.take_along_axis(rows, picks, 1), np.take_along_axis(squares, picks, 1).astype("float64")
 
 
 def _scores(queries: sg.Variable, points: sg.Variable) -> sg.Variable:
@@ -76,8 +74,7 @@ def _scores(queries: sg.Variable, points: sg.Variable) -> sg.Variable:
     return T.sub(T.sum(points**2, axis=1) / 2, queries @ points.T)
 
 
-@lru_cache(maxsize=16)
-def _ranking(features: int, count: int, dtype: str, mode: str) -> sg.Function:
+def _ranking(features: int, count: int, mode: str, dtype: str) -> sg.Function:
     queries, points = (T.matrix(name, dtype, shape=(None, features)) for name in ("queries", "points"))
     rows = T.argtopk(_scores(queries, points), -count)
     squares = T.sum((queries[:, None] - points[rows]) ** 2, axis=2)  # keeps digits that the product cancels
@@ -85,7 +82,6 @@ def _ranking(features: int, count: int, dtype: str, mode: str) -> sg.Function:
     return sg.function([sg.In(x, symbolic_axes=[0]) for x in (queries, points)], [rows, squares], mode)
 
 
-@lru_cache(maxsize=16)
 def _closest(features: int, mode: str) -> sg.Function:
     queries, points = (T.fmatrix(name, shape=(None, features)) for name in ("queries", "points"))
     inputs = [sg.In(x, symbolic_axes=[0]) for x in (queries, points)]
@@ -107,6 +103,7 @@ class ApproximateSearch(ExactSearch):
 
     def __init__(self, data: Array, count: int, mode: str) -> None:
         super().__init__(data, count, mode)
+        self._closest = _closest(data.shape[1], mode)
         cells = max(min(4 * isqrt(len(data)), len(data) // self._SMALLEST_CELL), 1)
         shuffled = np.random.default_rng(0).permutation(len(data))
         self._train(self.points[shuffled[: cells * self._TRAINING_ROWS_PER_CELL]], cells)
@@ -120,10 +117,13 @@ class ApproximateSearch(ExactSearch):
         """The queries of one cell are searched together, so it is fastest once `order` has sorted them."""
         homes = self._cells_of(self.frame(queries, "float32"))
         rows, squares = np.empty((len(queries), self.count), "int64"), np.empty((len(queries), self.count))
-        for home in np.unique(homes):
+
+        def search(home: int) -> None:
             cells, before = self._around(home)
             candidates = np.concatenate([self._members[cell] for cell in cells[before < self._reach]])
             rows[homes == home], squares[homes == home] = self.among(candidates, queries[homes == home])
+
+        on_threads(search, np.unique(homes).tolist())  # one cell has too few queries for all the threads
         return rows, squares
 
     def order(self, queries: Array) -> Array:
@@ -131,8 +131,7 @@ class ApproximateSearch(ExactSearch):
         return np.argsort(homes, kind="stable")
 
     def _cells_of(self, points: Array) -> Array:
-        closest = _closest(points.shape[1], self.mode)
-        return np.concatenate([closest(points[x], self._centres) for x in row_blocks(*points.shape)])
+        return np.concatenate([self._closest(points[x], self._centres) for x in row_blocks(*points.shape)])
 
     def _train(self, sample: Array, cells: int) -> None:
         self._centres = sample[:cells]
@@ -167,7 +166,10 @@ class ProductSearch:
             self._columns = self._columns.tocsr()
 
     def __call__(self, queries: Any) -> tuple[Array, Array]:
-        def nearest(points: Any) -> tuple[Array, Array]:
+        framed, step = self.frame(queries, "float64"), max(self._TASK_PAIRS // len(self._norms), 16)
+
+        def nearest(start: int) -> tuple[Array, Array]:
+            points = framed[start : start + step]
             scores = points @ self._columns
             scores = scores.toarray() if sparse.issparse(scores) else scores
             scores += self._norms
@@ -175,8 +177,6 @@ class ProductSearch:
             squares = np.take_along_axis(scores, rows, axis=1) + squared_norms(points)[:, None]
             return rows, np.maximum(squares, 0)
 
-        points, step = self.frame(queries, "float64"), max(self._TASK_PAIRS // len(self._norms), 16)
-        with serial_blas(), ThreadPoolExecutor(thread_count()) as pool:
-            tasks = (points[start : start + step] for start in range(0, points.shape[0], step))
-            rows, squares = zip(*pool.map(nearest, tasks), strict=True)
+        with serial_blas():
+            rows, squares = zip(*on_threads(nearest, range(0, framed.shape[0], step)), strict=True)
         return np.concatenate(rows), np.concatenate(squares)

@@ -43,7 +43,8 @@ class Space:
             search = self._search(queries, count)
             width = max(min(-(-size // TILE), 32) * count, min(features, 1 << 16))
         order = search.order(queries)
-        for block in row_blocks(queries.shape[0], max(width, count)):
+        most = 1024 if order is None else 4096  # an index divides a block among its cells
+        for block in row_blocks(queries.shape[0], max(width, count), most):
             numbers = np.arange(block.start, block.stop) if order is None else order[block]
             rows, squares = search.nearest(queries[block if order is None else numbers])
             _check_connected(numbers, squares)

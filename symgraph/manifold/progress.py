@@ -9,8 +9,8 @@ from symgraph.manifold.descent import CHECK_EVERY, Descent
 from symgraph.manifold.neighbors import Neighbors
 
 _FORMAT = "t-SNE {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-_RECENT = 100  # steps, whose pace is that of the rest. A grid's steps slow down as the map grows.
-_FEWEST = 3  # steps that tell the pace better than a guess
+_RECENT = 300  # steps, whose pace is that of the rest
+_FIRST_SLOWDOWN = 3  # how much slower the first steps may be, while the map forms and no result is reused
 
 
 class Progress:
@@ -51,18 +51,16 @@ class Progress:
 
     def watching(self, descent: Descent) -> Callable[[int], bool]:
         """The function to call after each step, which says whether to stop."""
-        times: deque[float] = deque(maxlen=_RECENT)
+        times: deque[float] = deque([perf_counter()], maxlen=_RECENT + 1)
         note = ""
 
         def watch(done: int) -> bool:
             nonlocal note
             if self._bar is not None:
                 times.append(perf_counter())
-                if len(times) > _FEWEST:
-                    self.step_seconds = (times[-1] - times[0]) / (len(times) - 1)
                 if done % CHECK_EVERY == 0:
                     note = f", KL {descent.divergence():.3f}"
-                self._show((self.steps - done) * self.step_seconds, f"step {done}/{self.steps}{note}")
+                self._show((self.steps - done) * self._pace(times), f"step {done}/{self.steps}{note}")
             if not self.callbacks or done % self.every:
                 return False
             divergence = descent.divergence()
@@ -70,6 +68,13 @@ class Progress:
             return any(stops)
 
         return watch
+
+    def _pace(self, times: deque[float]) -> float:
+        """The seconds of a step. Until enough have run, the guess makes up the rest, if it is plausible."""
+        count = len(times) - 1
+        mean = (times[-1] - times[0]) / count
+        guess = min(max(self.step_seconds, mean / _FIRST_SLOWDOWN), mean)
+        return (mean * count + guess * (_RECENT - count)) / _RECENT
 
     def _show(self, seconds_left: float, phase: str) -> None:
         if self._bar is not None:

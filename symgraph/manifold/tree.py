@@ -6,16 +6,14 @@ stay right for as long as the map keeps its shape, so a fit makes them only a fe
 """
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph.cores import thread_count
 from symgraph.gradient import disconnected_grad
-from symgraph.manifold.arrays import Array, segments
+from symgraph.manifold.arrays import Array, on_threads, segments
 from symgraph.manifold.objective import clipped, kernel, over_pairs, squared_distances, without_own_pairs
 
 MAX_DIMENSIONS = 3  # in more, few cells are far enough away
@@ -113,9 +111,8 @@ class Tree:
             partners[is_filled] = cells
             return (owners + first).astype("uint32"), partners
 
-        with ThreadPoolExecutor(thread_count()) as pool:
-            tasks = pool.map(lists, range(0, len(starts), _LEAVES_IN_A_TASK))
-            owners, partners = map(np.concatenate, zip(*tasks, strict=True))
+        parts = on_threads(lists, range(0, len(starts), _LEAVES_IN_A_TASK))
+        owners, partners = map(np.concatenate, zip(*parts, strict=True))
         self._arguments = [np.pad(order, (1, self._padded - self.size)).astype("uint32"), owners, partners]
 
         picks = np.linspace(0, len(owners) - 1, _SAMPLE).astype(int)

@@ -159,7 +159,7 @@ def test_the_bar_estimates_the_whole_fit(monkeypatch):
             now[0] += 2
             watch(step)
             totals.append(shown._bar.total)
-    assert totals[:9] == [20 + 50 + 100] * 9 and totals[12:] == [20 + 50 + 80] * 37
+    assert totals[:9] == [20 + 50 + 100] * 9 and totals[9:] == [20 + 50 + 80] * 40
 
 
 def test_rows_keep_their_order_through_the_index(digits, monkeypatch):
