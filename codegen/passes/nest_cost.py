@@ -203,7 +203,7 @@ class _Model:
         code = sum(x.simple for x in profile.operations)
         code += sum(n * (1 if x.steps[vector] in (0, 1) else profile.lanes) for x, n in profile.accesses)
         # Functions of float64 are long chains on few lanes, which gain the most.
-        budget = self.limits.code * (3 if profile.lanes <= 4 else 1)
+        budget = self.limits.code * (4 if profile.lanes <= 4 else 1)
         if vectors <= 4 and not profile.ragged >> vector & 1:  # the whole loop, which then needs no counter
             return 1 << (int(vectors) - 1).bit_length() if 2 * code <= self.limits.code else 1
         has_sums = any(access.kind is Kind.COMBINE for access, _ in self.sinks)
