@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-pymc lint bench gpu wine
+.PHONY: demo test test-pymc test-formats lint bench gpu wine
 
 demo: .venv/tsne.installed
 	$(BIN)/python examples/tsne/tsne.py tsne.png
@@ -9,9 +9,13 @@ demo: .venv/tsne.installed
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -n auto --dist worksteal
 
-# PyMC needs Python 3.12, so it has an environment of its own. That has most of the `formats` extra too.
+# PyMC needs Python 3.12, so it has an environment of its own.
 test-pymc: .venv-pymc/installed
-	.venv-pymc/bin/python -m pytest -n auto --dist worksteal tests/pymc tests/cli/test_formats.py
+	.venv-pymc/bin/python -m pytest -n auto --dist worksteal tests/pymc
+
+# Parquet, Feather and AnnData. pyarrow would add to the benchmarks' memory in .venv, and PyMC's environment has it anyway.
+test-formats: .venv-pymc/installed
+	.venv-pymc/bin/python -m pytest tests/cli/test_formats.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

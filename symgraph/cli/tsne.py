@@ -1,6 +1,7 @@
 """Make a t-SNE map of a table's rows, and save its coordinates and a picture."""
 
 import argparse
+import codecs
 import csv
 import os
 import re
@@ -9,6 +10,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--labels", metavar="COLUMN", help="colour the map by this column, and do not use it as a feature")
     add("--labels-file", type=Path, metavar="PATH", help="a vector or a table; --labels picks its column")
     add("--color", "--colour", metavar="NAME", help="colour the map by this column, even if it is a feature")
-    add("--ignore", action="append", default=[], metavar="COLUMN", help="copy it to the output only")
+    add("--ignore", action="append", default=[], metavar="COLUMN", help="copy it to the CSV, and no more")
     add("--keep", action="append", default=[], metavar="COLUMN", help="use it even if it looks like an id")
 
     add = parser.add_argument_group("reading a table").add_argument
@@ -48,7 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,")
     add("--header", action=argparse.BooleanOptionalAction, help="whether the first row names the columns")
     add("--skip-rows", type=_count, default=0, metavar="N", help="rows above the table")
-    add("--encoding", default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
+    add("--encoding", type=_encoding, default="utf-8-sig", help="such as cp1252 or utf-16 (default: UTF-8)")
     add("--drop-row", type=_count, action="append", default=[], metavar="N", help="such as units or totals")
 
     group = parser.add_argument_group("preparing the data, in this order")
@@ -81,7 +83,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--svg", action="store_true", help="also save the picture as SVG")
     add("--pdf", action="store_true", help="also save the picture as PDF")
-    add("--html", action="store_true", help="also save a page to zoom, turn, and colour by any column")
+    add("--html", action="store_true", help="also save a page to zoom, turn and recolour; it holds the data")
+    add("--html-map-only", action="store_true", help="the same, but it holds only the map and its colours")
     add("-q", "--quiet", action="store_true", help="show no progress bars")
 
 
@@ -104,19 +107,16 @@ def _make_map(arguments: argparse.Namespace) -> None:
     from symgraph.cli.outputs.picture import write_pictures
     from symgraph.cli.preparing import prepared
 
+    arguments.html |= arguments.html_map_only
     _check_flags(arguments)
     outputs = _outputs(arguments)
     table = _read(arguments)
     size, columns = table.features.shape
-    try:
-        if size < 2 or columns < 1:
-            raise ValueError(f"a map needs at least 2 rows and 1 feature, but there are {size} and {columns}")
-        with _errors_naming(arguments.file):
-            rows = prepared(table, arguments)
-            colouring = colouring_of(table, arguments.color or table.labels)
-    finally:
-        for note in table.notes:
-            _say(note)
+    if size < 2 or columns < 1:
+        raise ValueError(f"a map needs at least 2 rows and 1 feature, but there are {size} and {columns}")
+    with _errors_naming(arguments.file):
+        rows = prepared(table, arguments)
+        colouring = colouring_of(table, arguments.color or table.labels)
 
     start = time.perf_counter()
     model = manifold.TSNE(
@@ -138,7 +138,9 @@ def _make_map(arguments: argparse.Namespace) -> None:
     write_coordinates(outputs["csv"], points, table)
     write_pictures([outputs[kind] for kind in _PICTURES if kind in outputs], points, colouring, title)
     if "html" in outputs:
-        write_page(outputs["html"], points, table, colouring, title)
+        contents = write_page(outputs["html"], points, table, colouring, title, arguments.html_map_only)
+        if not arguments.html_map_only:
+            _say(f"{contents} To share a page without them, pass --html-map-only")
     print(f"saved {', '.join(map(str, outputs.values()))}")
 
 
@@ -179,38 +181,37 @@ def _outputs(arguments: argparse.Namespace) -> dict[str, Path]:
     sources = [path for path in (arguments.file, arguments.labels_file) if path]
     if arguments.file and arguments.file.is_dir():
         sources += [*arguments.file.glob("*.mtx*"), *arguments.file.glob("*.tsv*")]
+    is_ours = stem.suffix == ".tsne" or _holds_a_map(paths["csv"])
     for path in filter(Path.exists, paths.values()):
         if path.is_dir():
             raise ValueError(f"{path} is a folder: choose another name with --output")
         for source in filter(path.samefile, sources):
             raise ValueError(f"the output would overwrite {source}: choose another with --output")
+        if not is_ours and path != given:
+            raise ValueError(
+                f"{path} is no earlier result, and would be overwritten: choose another --output"
+            )
     return paths
+
+
+def _holds_a_map(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(5) == "tsne0"
 
 
 def _read(arguments: argparse.Namespace) -> "Table":
     from symgraph.cli.formats import files
-    from symgraph.cli.tables.layout import Hints
-    from symgraph.cli.tables.table import Roles
+    from symgraph.cli.tables.table import Flags
 
-    roles = Roles(
-        None if arguments.labels_file else arguments.labels,  # --labels then picks from that file
-        arguments.ignore,
-        arguments.keep,
-        arguments.drop_row,
-        arguments.drop_incomplete,
-        arguments.impute,
-    )
-    if arguments.file is None:
-        table = files.digits()
-    else:
-        hints = Hints(arguments.sep, arguments.decimal, arguments.header, arguments.skip_rows)
-        how = (arguments.encoding, arguments.sheet, arguments.use, arguments.transpose)
-        with _errors_naming(f"{arguments.file}, transposed" if arguments.transpose else arguments.file):
-            table = files.read(files.Source(arguments.file, hints, *how), roles)
+    flags = Flags(**{field.name: getattr(arguments, field.name) for field in fields(Flags)})
+    with _errors_naming(f"{arguments.file}, transposed" if flags.transpose else arguments.file):
+        own = replace(flags, labels=None) if arguments.labels_file else flags  # --labels then picks from that
+        table = files.read(arguments.file, own) if arguments.file else files.digits()
     if arguments.labels_file:
         with _errors_naming(arguments.labels_file):
-            source = files.Source(arguments.labels_file, encoding=arguments.encoding)
-            files.add_labels(table, source, arguments.labels)
+            files.add_labels(table, arguments.labels_file, Flags(flags.labels, encoding=flags.encoding))
     return table
 
 
@@ -219,7 +220,12 @@ def _errors_naming(path: Path | str | None) -> Iterator[None]:
     """Start the message of each input error with the name of the file."""
     try:
         yield
-    except (ValueError, csv.Error) as error:
+    except UnicodeError as error:
+        remedy = "name its encoding, such as --encoding cp1252 or --encoding utf-16"
+        raise ValueError(f"{path}: {error}. If it is text, {remedy}") from None
+    except csv.Error as error:
+        raise ValueError(f"{path}: a quotation mark may not be closed ({error})") from None
+    except ValueError as error:
         raise ValueError(f"{path}: {error}" if path else error) from None
 
 
@@ -231,6 +237,13 @@ def _separator(text: str) -> str:
     if len(separator := _SEPARATOR_NAMES.get(text.lower(), text)) != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not one character, tab or space")
     return separator
+
+
+def _encoding(text: str) -> str:
+    try:
+        return codecs.lookup(text).name
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{text!r} is no encoding that Python knows") from None
 
 
 def _count(text: str) -> int:

@@ -3,6 +3,7 @@
 import gzip
 import io
 import pickle
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -14,7 +15,7 @@ from scipy import sparse
 from scipy.io import mmwrite
 
 from symgraph import manifold
-from symgraph.cli import main
+from symgraph.cli import main, preparing
 from symgraph.cli.formats import guards
 from symgraph.cli.outputs import picture
 
@@ -109,15 +110,16 @@ def test_each_format_gives_the_array_of_a_clean_csv(fitted, name, kind):
     clean, _ = fitted("clean.csv", *flags)
     rows, saved = fitted(name, *flags, *(["--transpose"] if name[0] == "t" else []))
     np.testing.assert_array_equal(clean, expected)
-    np.testing.assert_array_equal(dense(rows), clean, strict=True)
-    assert sparse.issparse(rows) == name.endswith(("sparse.npz", "mtx", "h5ad", "10x"))
+    np.testing.assert_array_equal(rows, clean, strict=True)
     if not name.endswith(("npz", "mtx")):
         assert CELLS in saved.values()
     if name in ("a.xlsx", "t.xlsx", "t.csv.gz", "a.parquet", "a.npz", "a.h5ad", "t.h5ad"):
         assert saved["kind"] == KINDS
 
 
-def test_sparse_rows_are_standardized_and_dropped_as_dense_ones_are(fitted):
+def test_sparse_rows_are_standardized_and_dropped_as_dense_ones_are(fitted, monkeypatch):
+    monkeypatch.setattr(preparing, "_SMALL_MATRIX", 0)
+    monkeypatch.setattr(preparing, "_DENSE_SHARE", 1)
     values = REALS.copy()
     values[4, 2] = np.nan
     write("a.csv", values), write("a.10x", values)
@@ -128,15 +130,24 @@ def test_sparse_rows_are_standardized_and_dropped_as_dense_ones_are(fitted):
     np.testing.assert_allclose(fitted("a.10x", *flags, "--metric", "cosine")[0], clean, atol=1e-12)
 
 
-def test_a_small_sparse_matrix_has_the_components_of_a_dense_one(fitted):
-    write("a.csv", COUNTS), write("a.10x", COUNTS)
+@pytest.mark.parametrize("most_dense", [0, 1000])
+def test_a_sparse_matrix_has_the_components_of_a_dense_one(fitted, most_dense, monkeypatch):
+    monkeypatch.setattr(preparing, "_SMALL_MATRIX", most_dense)
+    values = np.eye(12, 5) * [3, 1, 4, 15, 9]
+    write("a.csv", values), write("a.10x", values)
     flags = ["--log1p", "--standardize", "--pca", "3"]
     np.testing.assert_array_equal(fitted("a.10x", *flags)[0], fitted("a.csv", *flags)[0], strict=True)
+    assert sparse.issparse(fitted("a.10x")[0]) == (most_dense == 0)
+
+
+def test_a_sparse_graph_of_distances_stays_sparse(fitted):
+    sparse.save_npz("a.npz", sparse.csr_array(1 - np.eye(4)))
+    assert sparse.issparse(fitted("a.npz", "--metric", "precomputed")[0])
 
 
 def test_a_count_may_have_an_exponent_in_matrix_market(fitted):
     Path("a.mtx").write_bytes(MARKET.replace(b"real", b"integer") + b"% a, b\n2 2 2\n1 1 1e+05\n2 2 7")
-    assert fitted("a.mtx")[0].toarray().tolist() == [[100_000, 0], [0, 7]]
+    assert fitted("a.mtx")[0].tolist() == [[100_000, 0], [0, 7]]
 
 
 def test_labels_find_the_barcodes_of_a_10x_folder(fitted):
@@ -149,7 +160,7 @@ def test_use_chooses_an_array_of_anndata(fitted):
     write("a.h5ad", COUNTS)
     np.testing.assert_array_equal(fitted("a.h5ad", "--use", "x_pca", "--labels", "Kind")[0], REALS[:, :3])
     np.testing.assert_array_equal(fitted("a.h5ad", "--use", "twice")[0], 2 * COUNTS)
-    with pytest.raises(SystemExit, match="no 'X_umap': pass --use with one of 'X', 'X_pca', 'twice'"):
+    with pytest.raises(SystemExit, match=r"no array .*'X_umap', only 'X', 'X_pca', 'twice'"):
         fitted("a.h5ad", "--use", "X_umap")
 
 
@@ -188,12 +199,25 @@ def test_a_workbook_as_people_lay_it_out(fitted, capsys):
     for cell, value, message in [
         ("D5", "#DIV/0!", "row 5, column 'mass' has no finite number"),
         ("D5", "=D4+1", "cell D5 has a formula that was never calculated"),
-        ("XFD1048576", 1, "limit exceeded"),
+        ("CA1048576", 1, "reaches column CA and row 1048576: delete any stray cell"),
     ]:
         sheet[cell] = value
         book.save("a.xlsx")
         with pytest.raises(SystemExit, match=message):
             fitted("a.xlsx")
+
+
+def test_a_formula_gives_its_stored_result_unless_that_is_a_placeholder(fitted):
+    pytest.importorskip("python_calamine"), pytest.importorskip("openpyxl")
+    pd.DataFrame({"x": [3, 5], "y": ["=A2-3", 4]}).to_excel("a.xlsx", index=False, engine="openpyxl")
+    for name, setting in [("calculated.xlsx", b"0"), ("placeholder.xlsx", b"1")]:  # as XlsxWriter leaves it
+        with zipfile.ZipFile("a.xlsx") as old, zipfile.ZipFile(name, "w") as new:
+            for part in old.namelist():
+                xml = re.sub(rb"<v ?/>|<v></v>", b"<v>0</v>", old.read(part))
+                new.writestr(part, xml.replace(b'fullCalcOnLoad="1', b'fullCalcOnLoad="' + setting))
+    assert fitted("calculated.xlsx")[0].tolist() == [[3, 0], [5, 4]]
+    with pytest.raises(SystemExit, match="cell B2 has a formula that was never calculated"):
+        fitted("placeholder.xlsx")
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -236,6 +260,7 @@ REFUSED = {
     "objects.npy": (saved_by(np.save, np.array([Trap()])), "Object arrays"),
     "objects.npz": (saved_by(np.savez, np.array([Trap()])), "Python objects are never loaded"),
     "table.pkl": (pickle.dumps(Trap()), "it is a pickle"),
+    "table.json": (b'[{"a": 1, "b": 2}]', "it is JSON"),
     "table.zip": (saved_by(zipped, "a.csv", "1,2"), "zip archive.*unpack it"),
 }
 

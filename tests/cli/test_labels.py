@@ -1,5 +1,7 @@
 """A labels file gives each row its own label however it was saved, or a message with the cause."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,9 @@ KINDS = ["cat", "dog", "cat", "emu", "dog"]
 
 
 def read(text, chosen=None, has_ids=True):
-    return labels_from(text, Table(np.zeros((5, 2)), {"patient": IDS} if has_ids else {}), chosen)[1]
+    return labels_from(
+        io.StringIO(text), Table(np.zeros((5, 2)), {"patient": IDS} if has_ids else {}), chosen
+    )[1]
 
 
 def lines(*columns, header=None, separator=",", order=range(5)):
@@ -88,6 +92,17 @@ def test_a_blank_line_below_a_header_is_a_missing_label():
 def test_a_doubt_is_named(text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def test_labels_are_not_paired_with_rows_by_a_guess():
+    shuffled = Table(np.zeros((5, 2)), {"column 1": list("41532")})  # R's write.csv(iris[sample(150), ])
+    with pytest.raises(InputError, match="may count its rows, or match"):
+        labels_from(io.StringIO(FORMS["R's row names"]), shuffled, None)
+    cells = Table(np.zeros((5, 2)), {"barcode": [f"AC{x}-1" for x in IDS]})
+    text = io.StringIO(lines([f"AC{x}" for x in IDS], KINDS, header=",kind", order=SHUFFLED))
+    with pytest.raises(InputError, match=r"lacks the ids of column 1, such as 'AC250078'.*--labels 2"):
+        labels_from(text, cells, None)
+    assert labels_from(text, cells, "2") == ("kind", [KINDS[k] for k in SHUFFLED])
 
 
 @pytest.mark.parametrize("chosen", ["kind", "KIND", "1", "-2"])

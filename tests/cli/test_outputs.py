@@ -73,7 +73,7 @@ def test_many_points_are_one_image_in_an_svg(tmp_path, monkeypatch):
 
 
 def written_page(path, first):
-    page.write_page(path, POINTS, TABLE, colouring_of(TABLE, first), "<b>title")
+    page.write_page(path, POINTS, TABLE, colouring_of(TABLE, first), "<b>title", False)
     return path.read_text("utf-8")
 
 

@@ -1,5 +1,7 @@
 import csv
 import gzip
+import json
+import re
 import sys
 from pathlib import Path
 
@@ -128,6 +130,38 @@ def test_whole_numbers_that_are_measurements_stay_features(blobs, capsys):
     assert "2 features" in capsys.readouterr().out
 
 
+def test_labels_that_differ_by_case_or_spaces_are_pointed_out(capsys):
+    Path("a.csv").write_text("kind,x\nT cell,1.5\nt  cell,2\nB,3\nB ,9\nC,4\nC,7")
+    tsne("a.csv", "--labels", "kind")
+    assert "differ only by case or spaces: 'T cell', 't  cell'; 'B', 'B '." in capsys.readouterr().err
+    assert saved("a.tsne.csv")["kind"] == ["T cell", "t  cell", "B", "B", "C", "C"]
+
+
+def test_the_page_says_what_it_holds_and_holds_no_ignored_column(capsys):
+    rows = (f"P{k},{'ab'[k % 2]},{k}00,{k % 3}.5,{k % 4}\n" for k in range(8))
+    Path("a.csv").write_text("name,kind,salary,x,y\n" + "".join(rows))
+    for flag, names, contents in [
+        ("--html-map-only", ["kind"], "'kind'."),
+        ("--html", ["name", "kind", "x", "y"], "'name', 'kind' and 2 features."),
+    ]:
+        tsne("a.csv", "--ignore", "salary", flag)
+        page = Path("a.tsne.html").read_text("utf-8").replace("&#x27;", "'")
+        assert [
+            x["name"] for x in json.loads(re.search('id="data">(.*?)</script>', page)[1])["columns"]
+        ] == names
+        assert f"The page holds each row's {contents}" in page and "salary" not in page
+    assert contents in capsys.readouterr().err and "salary" in saved("a.tsne.csv")
+
+
+def test_only_a_named_file_or_an_earlier_result_is_replaced(blobs):
+    np.save("a.npy", blobs[0])
+    Path("a.csv").write_text("the user's own")
+    with pytest.raises(SystemExit, match=r"a\.csv is no earlier result"):
+        tsne("a.npy", "-o", "a.png")
+    assert Path("a.csv").read_text() == "the user's own"
+    tsne("a.npy", "-o", "a.csv"), tsne("a.npy", "-o", "a.png")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions")
 def test_private_results_stay_private(blobs):
     np.save("a.npy", blobs[0])
@@ -143,12 +177,13 @@ def test_private_results_stay_private(blobs):
     [
         (b"a,b\n1,2\n3,x\n5,6\n", [], "in.csv: row 3, column 'b'"),
         ("größe,b\n1,2\n3,4\n".encode("cp1252"), [], "--encoding cp1252"),
+        (b'a,b\n1,2\n"3,4\n5,6\n', [], "quotation mark may not be closed"),
         (b"PK\x03\x04...", [], "cannot be read as a workbook"),
         (idx(np.zeros((3, 2)))[:-1], [], r"shape \(3, 2\) has 18 bytes, not 17"),
         (b"a,b\n1,2\n", [], "at least 2 rows"),
         (b"a,b\n1,2\n3,4\n", ["-o", "in.csv"], "would overwrite in.csv"),
         (b"a,b\n1,2\n3,4\n", ["-o", "absent/map.csv"], "no folder absent"),
-        (b"a,b\n1,2\n3,4\n", ["--labels-file", "in.csv"], "3 labels for 2 rows"),
+        (b"a,b\n1,2\n3,4\n", ["--labels-file", "in.csv"], "2 columns.*--labels COLUMN"),
         (b"a,b\n1,2\n3,4\n", ["--labels-file", "absent"], "No such file"),
     ],
 )

@@ -1,6 +1,5 @@
 """Matrices of numbers: NumPy's files, IDX, Matrix Market, 10x Genomics folders and AnnData."""
 
-import gzip
 import io
 import re
 import warnings
@@ -12,26 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from symgraph.cli.formats.guards import check_size, reading
+from symgraph.cli.formats.guards import check_size, contents, reading
 from symgraph.cli.tables.columns import Matrix
-from symgraph.cli.tables.table import InputError, listed, unique
+from symgraph.cli.tables.table import InputError, find_column, listed, note, unique
 
-IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _IN_NUMBERS = b"0123456789+-.eE \t\r\n" + b"nan NaN NAN infinity Infinity INF"
-_STEP = 1 << 24  # bytes to unpack between checks of the size
 _BYTES_PER_LINE = 32  # a sparse file need not store its empty rows and columns, but each takes memory here
-
-
-def contents(path: Path) -> bytes:
-    """The file's bytes, unpacked if it is a .gz."""
-    check_size(size := path.stat().st_size, size)
-    if path.suffix.lower() != ".gz":
-        return path.read_bytes()
-    content = io.BytesIO()
-    with reading("a .gz file"), path.open("rb") as packed, gzip.open(packed) as file:
-        while content.write(file.read(_STEP)):
-            check_size(content.tell(), packed.tell())
-    return content.getvalue()
 
 
 def read_npy(content: bytes) -> Matrix:
@@ -40,14 +26,14 @@ def read_npy(content: bytes) -> Matrix:
 
 
 def read_idx(content: bytes) -> Matrix:
-    dtype, start = np.dtype(IDX_TYPES[content[2]]), 4 + 4 * content[3]
+    dtype, start = np.dtype(_IDX_TYPES[content[2]]), 4 + 4 * content[3]
     shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
     if len(content) != (expected := start + prod(shape) * dtype.itemsize):
         raise InputError(f"an IDX file of shape {tuple(shape)} has {expected:,} bytes, not {len(content):,}")
     return Matrix(np.frombuffer(content, dtype, offset=start).reshape(shape))
 
 
-def read_npz(content: bytes, use: str | None, notes: list[str]) -> Matrix:
+def read_npz(content: bytes, use: str | None) -> Matrix:
     """One of SciPy's sparse matrices, or an array together with the vectors that are as long as it."""
     arrays = {}
     with reading("an .npz archive"), np.load(io.BytesIO(content), allow_pickle=False) as file:
@@ -59,13 +45,13 @@ def read_npz(content: bytes, use: str | None, notes: list[str]) -> Matrix:
             except ValueError as error:
                 if "allow_pickle" not in str(error):
                     raise
-                notes.append(f"left out {name!r}: it holds Python objects, and loading them could run code")
+                note(f"left out {name!r}: it holds Python objects, and loading them could run code")
     matrices = [name for name in arrays if np.ndim(arrays[name]) > 1] or list(arrays)
     if not matrices:
         raise InputError("it has no array of numbers, and Python objects are never loaded")
     if use is None and len(matrices) > 1:
         raise InputError(f"it has several arrays, {listed(matrices)}: choose one with --use NAME")
-    values = arrays.pop(_chosen(use or matrices[0], list(arrays)))
+    values = arrays.pop(find_column(use or matrices[0], list(arrays), "array"))
     shapes = [values.shape[:1], (*values.shape[:1], 1)]
     return Matrix(values, {name: x.ravel() for name, x in arrays.items() if np.shape(x) in shapes})
 
@@ -86,7 +72,7 @@ def read_matrix_market(content: bytes) -> Matrix:
         return Matrix(_checked(mmread(io.BytesIO(text), spmatrix=False), len(content)))
 
 
-def read_10x(folder: Path, notes: list[str]) -> Matrix:
+def read_10x(folder: Path) -> Matrix:
     """Cell Ranger's counts, which it stores as genes by cells, with a row for each cell."""
 
     def part(*endings: str) -> Any:
@@ -112,13 +98,13 @@ def read_10x(folder: Path, notes: list[str]) -> Matrix:
             f"{counts.shape[1]:,} by {counts.shape[0]:,}"
         )
     if genes.shape[1] > 2 and 0 < (is_gene := genes[:, 2] == "Gene Expression").sum() < len(genes):
-        notes.append(f"left out the features that are not genes: {listed(sorted(set(genes[~is_gene, 2])))}")
+        note(f"left out the features that are not genes: {listed(sorted(set(genes[~is_gene, 2])))}")
         counts, genes = counts[:, is_gene], genes[is_gene]
     symbols = genes[:, 1 if genes.shape[1] > 1 else 0]
     return Matrix(counts, {"barcode": cells[:, 0]}, {"gene": symbols})
 
 
-def read_h5ad(path: Path, use: str | None, notes: list[str]) -> Matrix:
+def read_h5ad(path: Path, use: str | None) -> Matrix:
     """`X`, or the entry of `obsm` or `layers` that `use` names, with `obs` and `var`."""
     stored = path.stat().st_size
     with reading("AnnData", "anndata"), warnings.catch_warnings(action="ignore"):
@@ -127,18 +113,22 @@ def read_h5ad(path: Path, use: str | None, notes: list[str]) -> Matrix:
 
         with h5py.File(path) as file:
             if "obs" not in file:
-                raise InputError("it is an HDF5 file, but not AnnData: it has no obs")
+                raise InputError(
+                    "it is HDF5, but not AnnData. Of Cell Ranger's results, pass the matrix's folder"
+                )
             sizes: dict[str, int] = {}
             file.visititems(lambda name, item: sizes.update({name: getattr(item, "nbytes", 0)}))
-        on_disk = {"X", "raw"} - {use or "X"}  # a backed file leaves these unread
+        on_disk = {"X", "raw"} - {
+            "raw" if (use or "").lower() == "raw" else "X"
+        }  # a backed file leaves these unread
         check_size(sum(size for name, size in sizes.items() if name.split("/")[0] not in on_disk), stored)
         data = anndata.read_h5ad(path, backed="r")
         try:
             others = [*data.obsm, *filter(None, data.layers), *(["raw"] if data.raw else [])]
             has_x = any(name.split("/")[0] == "X" for name in sizes)
-            name = _chosen(use or "X", ["X", *others] if has_x else others)
+            name = find_column(use or "X", ["X", *others] if has_x else others, "array for --use named")
             if others and use is None:
-                notes.append(f"took X; --use takes one of {listed(others)} instead")
+                note(f"took X; --use takes one of {listed(others)} instead")
             columns = _annotations(data.raw.var if name == "raw" else data.var, "gene")
             if name in data.obsm:
                 values = data.obsm[name]
@@ -154,13 +144,6 @@ def read_h5ad(path: Path, use: str | None, notes: list[str]) -> Matrix:
 def _annotations(frame: Any, index_name: str) -> dict[str, Any]:
     names = unique([*map(str, frame), frame.index.name or index_name])
     return {names[-1]: frame.index, **{x: frame.iloc[:, k].array for k, x in enumerate(names[:-1])}}
-
-
-def _chosen(use: str, names: list[str]) -> str:
-    for name in [use, *names]:
-        if name in names and name.casefold() == use.casefold():
-            return name
-    raise InputError(f"it has no {use!r}: pass --use with one of {listed(names)}")
 
 
 def _checked(values: Any, stored: int) -> Any:

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
-from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from symgraph.cli.tables.numerals import column_numbers, decimal_mark, is_word
+from symgraph.cli.tables.columns import feature
+from symgraph.cli.tables.numerals import column_numbers, is_word
 from symgraph.cli.tables.table import InputError, Table, find_column
 from symgraph.manifold.arrays import Array
 
@@ -45,11 +45,6 @@ def colouring_of(table: Table, column: str | None) -> Colouring | None:
     if name in table.descriptions:
         return colouring_by(name, *pd.factorize(np.array(table.descriptions[name], object)))
     return Colouring(name, feature(table.features, table.names.index(name)))
-
-
-def feature(features: Any, index: int) -> Array:
-    column = features[:, [index]]
-    return np.asarray(column.toarray() if sparse.issparse(column) else column).ravel()
 
 
 def colouring_by(heading: str, codes: Array, labels: Array) -> Colouring:
@@ -84,8 +79,7 @@ def _numbers(labels: Array) -> Array | None:
     with suppress(ValueError):  # plain numbers need no slower parsing
         return np.where(labels == "", "nan", labels).astype("float64")
     with suppress(InputError):
-        decimal = decimal_mark(labels[:_SAMPLE], ",")
-        return np.asarray(column_numbers(pd.Series(labels, dtype=object), decimal, is_required=True))
+        return np.asarray(column_numbers(pd.Series(labels, dtype=object), None, is_required=True))
     return None
 
 

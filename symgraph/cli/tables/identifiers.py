@@ -29,6 +29,10 @@ def is_id_name(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(name))
 
 
+def may_name_records(name: str) -> bool:
+    return is_id_name(name) or bool(_RECORD_NAME.fullmatch(_words(name)))
+
+
 def is_record_number(name: str, values: Array) -> bool:
     """The name and the values must both suggest it, since `patient` may also head a column of 0 and 1."""
     values = values[np.isfinite(values)]
@@ -37,13 +41,11 @@ def is_record_number(name: str, values: Array) -> bool:
     return bool(_are_distinct(values) or values.min() >= _LONG)
 
 
-def numbers_rows(values: Any, is_nameless: bool) -> bool:
-    """Whether the series is an index: it counts the rows, or holds distinct integers and has no name."""
-    if not (values.is_unique and (values % 1 == 0).all()):
-        return False
+def numbers_rows(values: Any) -> bool:
+    """Whether the series counts the rows."""
     steps = values.diff().iloc[1:]
     counts_up = ((steps == 1) | (steps == np.diff(values.index))).all()  # a dropped row leaves a gap
-    return is_nameless or bool(len(values) > 3 and counts_up)
+    return bool(len(values) > 3 and counts_up and values.iloc[0] % 1 == 0)
 
 
 def suspects(features: Array, names: Sequence[str]) -> list[str]:

@@ -34,26 +34,29 @@ def is_word(cell: str) -> bool:
     return not is_number(cell) and cell.strip().lower() not in MISSING
 
 
-def decimal_mark(cells: Iterable[str], separator: str) -> str:
+def decimal_mark(cells: Iterable[str], separator: str) -> str | None:
+    """The mark under which more of the cells are numbers; None if it makes no difference."""
     evidence: Counter[str] = Counter()
     doubtful: dict[str, str] = {}
     for number in filter(None, map(_NUMBER.fullmatch, cells)):
-        if not (marks := re.findall("[.,]", number["digits"])) or marks.count(marks[-1]) > 1:
-            continue
-        if number["exponent"] or not re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number["digits"]):
-            evidence[marks[-1]] += 1
-        elif not (marks == [","] and number["before"] in ("$", "£", "¥")):  # these have decimal points
-            doubtful.setdefault(marks[0], number[0])
+        marks = [mark for mark in ".," if _PLAIN[mark].fullmatch(number["digits"])]
+        if len(marks) == 1:
+            evidence[marks[0]] += 1
+        elif marks and (written := re.search("[.,]", number["digits"])):
+            if number["exponent"]:
+                evidence[written[0]] += 1
+            elif not (written[0] == "," and number["before"] in ("$", "£", "¥")):  # these have decimal points
+                doubtful.setdefault(written[0], number[0])
     if evidence:
         return evidence.most_common(1)[0][0]
     if cell := doubtful.get(",", "") or (doubtful.get(".", "") if separator == ";" else ""):
         raise InputError(
             f"{cell!r} may have decimals or thousands: pass the decimal mark, --decimal , or --decimal ."
         )
-    return "."
+    return "." if doubtful else None
 
 
-def column_numbers(column: Any, decimal: str, is_required: bool) -> Any:
+def column_numbers(column: Any, decimal: str | None, is_required: bool) -> Any:
     """The series as floats, NaN where a cell is missing; None for a column of text."""
     if column.dtype.kind in "iuf":
         return column if column.dtype == "float32" else column.astype("float64")
@@ -63,6 +66,7 @@ def column_numbers(column: Any, decimal: str, is_required: bool) -> Any:
     numeric = [n for x, n in counts.items() if is_number(x.removesuffix("-")) and not _DATE.fullmatch(x)]
     if 2 * sum(numeric) <= len(cells) and not is_required:
         return None
+    decimal = decimal or decimal_mark(counts.index, ",") or "."
 
     def refusal(cell: str, fault: str) -> InputError:
         row = (cells == cell).idxmax()
