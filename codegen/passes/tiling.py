@@ -129,7 +129,7 @@ class Tiling:
             )
         elif any(task.row in task.transposed_loops(self.heuristics) for task in tasks):
             fewest = self.heuristics.min_transposed_rows
-        elif any(task.row_axis is None and task.stage.shape for task in tasks):
+        elif any(map(self._sums_only_rows, tasks)):
             fewest = self.heuristics.min_summed_rows
         block = self.heuristics.block_elements // widest
         if (
@@ -143,6 +143,12 @@ class Tiling:
             block = min(block, max(min(shared, cached), self.heuristics.min_short_rows))
         block = maximum(block, fewest)
         return 1 << block.bit_length() - 1 if isinstance(block, int) else block
+
+    def _sums_only_rows(self, task: Task) -> bool:
+        """Whether its column sums need several rows to stay in registers. An image has pixels enough."""
+        others = [x.extent for x in task.loops if x is not task.row and x not in task.writes[0].at]
+        is_column_sum = task.row_axis is None and bool(task.stage.shape)
+        return is_column_sum and elements(others) < self.heuristics.min_summed_rows**2
 
     def _walks_memory_by_row(self, task: Task) -> bool:
         """Whether its rows are the columns of an array in memory, so that a short block wastes lines."""
