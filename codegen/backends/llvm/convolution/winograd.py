@@ -314,9 +314,9 @@ def _define_transform(
         line = b.element(window, b.mul(block.down, at[0]), FLOAT32)
         return b.element(line, b.mul(block.across, at[1]), FLOAT32)
 
-    with b.loop(0, block.rows, carried=[zeros]) as row:
+    with b.loop(0, block.rows, carried=[zeros], is_opaque=True) as row:
         corner, own = b.item(block.corners, row.counter), b.mul(row.counter, block.row_pitch)
-        with b.loop(0, block.columns, lanes, row.carried) as column:
+        with b.loop(0, block.columns, lanes, row.carried, is_opaque=True) as column:
             inside = b.first_lanes(b.sub(block.columns, column.counter), lanes) if is_ragged else None
             window = b.element(block.tensor, b.add(corner, column.counter), FLOAT32)
             earlier_panels = b.mul(b.op("and", column.counter, b.sub(0, block.panel)), b.sub(block.rows, 1))
