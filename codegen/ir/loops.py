@@ -117,6 +117,7 @@ class NativeCall:
     """Call a C function that returns nothing, from a kernel. It may write through any of its addresses.
 
     `routine` is a name that `runtime.routines` resolves at load time, so cached code holds no address.
+    A name that starts with "conv." is instead that of a routine which the LLVM back end generates.
     """
 
     routine: str
