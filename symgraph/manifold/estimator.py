@@ -190,13 +190,8 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
         count = neighbor_count(len(self.embedding_) + 1, perplexity)
         with self._threads():
             blocks = [
-                (
-                    block.queries,
-                    block.rows,
-                    conditional(block.squares, perplexity),
-                    space.twins(queries, block),
-                )
-                for block in space.nearest(queries, count)
+                (x.queries, x.rows, conditional(x.squares, perplexity), space.twins(queries, x))
+                for x in space.nearest(queries, count)
             ]
             numbers, neighbors, affinities, twins = map(np.concatenate, zip(*blocks, strict=True))
             result: Array = self.embedding_[twins]

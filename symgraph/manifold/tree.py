@@ -42,7 +42,7 @@ class Tree:
         self.size, self.dimensions, self.angle = size, dimensions, angle
         self._padded = -(-size // _LEAF) * _LEAF
         # A cell is a run of points in the tree's order. Cell 0 is empty, and pads the lists.
-        self._spans = [1]
+        self._spans = [1]  # the points in a cell, for each level from the top down
         while self._spans[0] * _CHILDREN**2 < size:
             self._spans.insert(0, self._spans[0] * _CHILDREN)
         starts = [np.arange(0, size, span) for span in self._spans]
@@ -61,13 +61,12 @@ class Tree:
         self._age = _OLDEST
 
     def normaliser(self, points: sg.Variable) -> sg.Variable:
-        """Z."""
+        """Z. Each row of `partners` is a segment of a list, and `owners` says which leaf has that list."""
         counts = np.diff(self._bounds, axis=0)[0].astype("float32")
         masses, shares = sg.shared(counts, "masses"), sg.shared(1 / np.maximum(counts, 1)[:, None], "shares")
         # `order` starts with a spare point, so that each cell's sum is the difference of two running sums.
-        running = T.cumsum(
-            disconnected_grad(points)[clipped(self.order, self.size)].astype("float64"), axis=0
-        )
+        ordered = disconnected_grad(points)[clipped(self.order, self.size)]
+        running = T.cumsum(ordered.astype("float64"), axis=0)
         ends = running[clipped(sg.shared(self._bounds, "bounds"), self.size + 1)]
         centres = (ends[1] - ends[0]).astype("float32") * shares
         members = clipped(self.order[1:], self.size)
@@ -165,9 +164,7 @@ def _lists(low: Array, high: Array, levels: list[_Level], first_cells: Array) ->
     entries = []
     for (centres, reaches), first, children in zip(levels, first_cells, counts[1:], strict=False):
         centres = centres.take(cells, axis=1)
-        gaps = np.maximum(
-            np.maximum(low.take(leaves, axis=1) - centres, centres - high.take(leaves, axis=1)), 0
-        )
+        gaps = centres - np.minimum(np.maximum(centres, low.take(leaves, axis=1)), high.take(leaves, axis=1))
         is_far = np.square(gaps).sum(axis=0) >= reaches[cells]
         far, near = np.flatnonzero(is_far), np.flatnonzero(~is_far)
         entries.append(leaves[far] << 32 | cells[far] + first)
