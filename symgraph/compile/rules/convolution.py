@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from symgraph.compile.lowering import At, Lowering, dtype_of, lowers
 from symgraph.compile.rules.depthwise import lower_depthwise
-from symgraph.compile.rules.layouts import viewed
+from symgraph.compile.rules.layouts import fastest_axis, viewed
 from symgraph.graph.variable import Variable
 from symgraph.ops.convolution import FILTERS, IMAGE, Conv, Fold, Windows
 from symgraph_codegen.dtypes import DType
@@ -89,7 +89,16 @@ def _in_image(op: Windows | Fold, at: At) -> At:
 
 @lowers(Windows)
 def _windows(lowering: Lowering, op: Windows, node: Variable, at: At) -> Expr:
-    return lowering.load(node.inputs[0], _in_image(op, at))
+    image, limits = lowering.stages[node.inputs[0]], lowering.sizes.heuristics
+    overlaps = any(1 < stride < width for stride, width in zip(op.strides, op.widths, strict=True))
+    # Along the rows of a planar image, these windows are strided loads, and their gradient strided stores.
+    if (
+        overlaps
+        and estimate(image.shape[-1]) >= limits.typical_lanes
+        and fastest_axis(image) == len(op.widths)
+    ):
+        image = lowering.in_c_order(image)
+    return image.load(_in_image(op, at))
 
 
 @lowers(Fold)

@@ -11,7 +11,7 @@ from symgraph.ops.convolution import Windows
 from symgraph.ops.promotion import lowest
 from symgraph.ops.views import positions, reshape, sizes_of
 from symgraph.tensor import arranging, reductions
-from symgraph.tensor.creation import ones
+from symgraph.tensor.creation import full, ones
 from symgraph.tensor.nnet.convolution import named, per_axis
 from symgraph.tensor.shaping import as_sizes, moveaxis
 
@@ -51,7 +51,7 @@ def pooling(rank: int, maximum: Any = reductions.max) -> Any:
         ]
 
         def reduced(images: Variable, reduction: Any, fill: Any) -> Variable:
-            padded = arranging.pad(moveaxis(images, 1, -1), [(0, 0), *borders, (0, 0)], constant_values=fill)
+            padded = _padded(moveaxis(images, 1, -1), [(0, 0), *borders, (0, 0)], fill)
             return moveaxis(
                 reduction(_windows(padded, widths, strides), range(rank + 1, 2 * rank + 1)), -1, 1
             )
@@ -69,6 +69,15 @@ def pooling(rank: int, maximum: Any = reductions.max) -> Any:
         return result if len(leading) == 2 else reshape(result, [*leading, *sizes_of(result)[2:]])
 
     return named(pool, f"pool_{rank}d")
+
+
+def _padded(x: Variable, borders: list[Any], fill: Any) -> Variable:
+    """A border of -inf is added to one of zeros, so that the gradient is a plain slice with no mask."""
+    if fill != -math.inf:
+        return arranging.pad(x, borders, constant_values=fill)
+    unchanged = full([1, *sizes_of(x)[1:-1], 1], -0.0, x.dtype)
+    result: Variable = arranging.pad(x, borders) + arranging.pad(unchanged, borders, constant_values=fill)
+    return result
 
 
 def _per_axis(value: Any, rank: int, name: str) -> tuple[Any, ...]:
