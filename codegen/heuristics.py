@@ -1,4 +1,4 @@
-"""Every threshold that the compiler uses to choose between correct ways of running a program.
+"""The thresholds that choose between correct ways of running a program, where the cost model does not.
 
 No field decides a result, though some change the order in which a sum is added. Costs are counted in simple
 vector operations, and work is loop iterations times their cost.

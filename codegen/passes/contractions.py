@@ -96,8 +96,9 @@ def _is_stack_of_small(contraction: Contraction, stage: Stage, target: Target) -
     # Across the stack, each multiply-add loads both operands, and each element is transposed once.
     across = rows * columns * depth / lanes * 2 / processor.loads
     across += (rows * depth + depth * columns + rows * columns) * processor.insertion
+    is_small = max(columns, depth) <= 4 * lanes
     # Along a row of a few vectors, which are interleaved, each element of the left operand is loaded once.
-    along = rows * depth * (-(-columns // lanes) + 2) / processor.loads if columns <= 4 * lanes else math.inf
+    along = rows * depth * (-(-columns // lanes) + 2) / processor.loads if is_small else math.inf
     tile = microkernel_for(stage.dtype, rows, columns, target)
     padded = round_up(rows, tile.short_rows) * round_up(columns, tile.columns) * depth
     assert isinstance(padded, int)

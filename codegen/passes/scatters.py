@@ -21,7 +21,9 @@ from symgraph_codegen.passes.cost import elements, long_loops
 from symgraph_codegen.passes.tasks import Task, TaskList
 from symgraph_codegen.target import Target
 
-_CACHED_SPEEDUP = 16  # of zeroing and adding up a table that stays in a core's own cache
+_SCALAR_TERM = 16  # takes this many times as long as zeroing and adding up an element of a cached table
+    16  # its time over that of zeroing and adding up one element of a table that stays in the cache
+)
 
 
 @each_body
@@ -63,7 +65,9 @@ def _affordable_tables(task: Task, target: Target) -> int:
     """About the p that minimises the scatter's time over p plus that of p tables, as a power of two."""
     size = max(elements(task.stage.shape), 1)
     is_cached = 2 * size * task.stage.dtype.itemsize <= target.processor.caches[1].size
-    terms = elements(loop.extent for loop in task.loops) * (_CACHED_SPEEDUP if is_cached else 1)
+    width = elements(loop.extent for loop in task.loops if loop in task.writes[0].at)
+    is_scalar = width < target.lanes(task.stage.dtype)
+    terms = elements(loop.extent for loop in task.loops) * (_SCALAR_TERM if is_cached and is_scalar else 1)
     return 1 << max(math.isqrt(2 * terms // size), 1).bit_length() - 1
 
 
