@@ -22,8 +22,6 @@ from symgraph_codegen.passes.tasks import Task, TaskList
 from symgraph_codegen.target import Target
 
 _SCALAR_TERM = 16  # takes this many times as long as zeroing and adding up an element of a cached table
-    16  # its time over that of zeroing and adding up one element of a table that stays in the cache
-)
 
 
 @each_body
