@@ -261,7 +261,18 @@ class _OpenGroup:
 
     def _shares_work(self, task: Task) -> bool:
         reads_group = any(load.source in self.writers for load in task.loads)
-        return reads_group or task.stage in self.writers or any(self._fits(task, x) for x in self.nests)
+        if reads_group or task.stage in self.writers:
+            return True
+        return self._shares_operand(task) or any(self._fits(task, x) for x in self.nests)
+
+    def _shares_operand(self, task: Task) -> bool:
+        """Whether it is a matmul that reads the same block of an operand as another, and so finds it cached."""
+        loads = [load for load in task.loads if task.contraction and task.row in load.free]
+        return any(
+            other.contraction and other.row in theirs.free
+            for load in loads
+            for _, other, theirs in self.readers.get(load.source, ())
+        )
 
     def _aligned(self, task: Task) -> Task | None:
         """The task with a row that depends on no other row of this group, or None if it cannot join."""

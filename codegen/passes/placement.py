@@ -31,6 +31,7 @@ def find_expanding(flow: Dataflow, target: Target) -> Dataflow:
     heuristics = target.heuristics
     footprint: dict[Stage, int] = {}  # for each expanding stage, the size of the largest such array
     depth: Counter[Stage] = Counter()  # how many reductions rematerialising it would repeat
+    stored_sums: set[Stage] = set()  # large reductions that do not expand, and what is made from them
     factor = heuristics.expansion_factor
     for stage, definition in flow.definitions.items():
         size, sources = elements(stage.shape), [load.source for load in definition.loads]
@@ -49,12 +50,12 @@ def find_expanding(flow: Dataflow, target: Target) -> Dataflow:
             expands = factor * largest <= size and factor * reduced <= extents[-2]
         else:
             # Recomputing a sum of stored matmuls, such as a residual stream, would read every one of them.
-            reads_stored = any(
-                x.combine and not x.base and x not in footprint and elements(x.shape) >= size for x in sources
-            )
+            reads_stored = any(x in stored_sums and elements(x.shape) >= size for x in sources)
             expands = factor * largest <= size or (any(x in footprint for x in sources) and not reads_stored)
         if expands and depth[stage] <= heuristics.max_recomputed_reductions:
             footprint[stage] = largest
+        elif definition.combine or not stored_sums.isdisjoint(sources):
+            stored_sums.add(stage)
     return replace(flow, expanding=frozenset(footprint))
 
 

@@ -27,6 +27,7 @@ _COPIED_DEPTH = PANEL_DEPTH + 2  # so that the panels of a left operand start in
 _WINDOW_ROWS = 396  # that share a panel
 _DIRECT_ROWS = 16  # so few do not repay packing
 _MIN_STRIPS_TO_COPY = 4  # that must read a transposed left operand to repay copying it
+_STEPS_AHEAD = 8  # of that copy, at which it prefetches
 _MOST_PREFETCHING_ROWS = 6  # the rows of a taller tile leave no register for another address
 # The parameters for c = a @ b: the extents, then each matrix with its strides.
 PARAMETERS = dict.fromkeys(["m", "n", "depth"], INT64) | {
@@ -116,7 +117,9 @@ class _Gemm:
             start = b.add(first_row, b.mul(b.add(first_step, step.counter), self.a_across))
             with b.loop(0, self.row_count, lanes) as row:
                 inside = b.first_lanes(b.sub(self.row_count, row.counter), lanes)
-                values = b.load(b.element(self.left, b.add(start, row.counter), dtype), dtype, lanes, inside)
+                source = b.element(self.left, b.add(start, row.counter), dtype)
+                b.prefetch(b.element(source, b.mul(self.a_across, _STEPS_AHEAD), dtype), level=2)
+                values = b.load(source, dtype, lanes, inside)
                 place = b.add(b.mul(row.counter, _COPIED_DEPTH), b.mul(step.counter, lanes))
                 b.store(b.element(self.stack, place, dtype), values)
 
