@@ -266,7 +266,7 @@ class _OpenGroup:
         return self._shares_operand(task) or any(self._fits(task, x) for x in self.nests)
 
     def _shares_operand(self, task: Task) -> bool:
-        """Whether it is a matmul that reads the same block of an operand as another, and so finds it cached."""
+        """Whether it is a matmul that reads the same block of an operand as another does."""
         loads = [load for load in task.loads if task.contraction and task.row in load.free]
         return any(
             other.contraction and other.row in theirs.free

@@ -52,6 +52,7 @@ def choose_rows(given: TaskList, target: Target) -> TaskList:
 def _following_sources(tasks: Sequence[Task], target: Target) -> list[Task]:
     """Give a reduction the rows of a temporary that overflows the cache, so that one kernel can hold both."""
     makers: dict[Stage, Task] = {}
+    of_matmuls: set[Stage] = set()  # their results, and their epilogues
     followers = []
     for task in tasks:
         sources = [(makers[load.source], load) for load in task.loads if load.source in makers]
@@ -61,8 +62,16 @@ def _following_sources(tasks: Sequence[Task], target: Target) -> list[Task]:
         if task.combine and is_plain and not is_matmul_loop:
             rows = [row for maker, load in sources if (row := _row_to_follow(task, maker, load, target))]
             task = replace(task, row=rows[0]) if rows and task.row not in rows else task
+        # An elementwise task joins the matmul that it reads, whatever rows it would have had alone.
+        alike = (x for x, _ in sources if x.stage.shape == task.stage.shape and x.stage in of_matmuls)
+        if task.contraction:
+            of_matmuls.add(task.stage)
         if task.writes and not task.is_commit:
             makers[task.stage] = task
+            if not task.combine and (maker := next(alike, None)) and maker.row_axis is not None:
+                of_matmuls.add(task.stage)
+                row = task.writes[0].at[maker.row_axis]
+                makers[task.stage] = replace(task, row=row) if isinstance(row, Index) else task
         followers.append(task)
     return followers
 
@@ -124,9 +133,8 @@ def _matmul_row(task: Task, contraction: Contraction, heuristics: Heuristics) ->
     columns = estimate(contraction.columns.extent)
     if len(inside) == 3:
         # Each part of the depth has a partial result, which must cost far less traffic than its operands.
-        is_cheap = heuristics.min_operand_traffic * rows * columns <= heuristics.depth_per_partial * (
-            rows + columns
-        )
+        operands = heuristics.depth_per_partial * (rows + columns)
+        is_cheap = heuristics.min_operand_traffic * rows * columns <= operands
         has_small_result = is_cheap and depth >= 2 * max(rows, columns, heuristics.depth_per_partial)
         has_few_rows = rows <= min(heuristics.few_rows, columns // 2)
         # With a small batch, dividing the columns needs no partial results, and keeps the epilogue.

@@ -287,3 +287,29 @@ def test_a_gated_cell_stores_its_cotangent_once_and_no_mask(rng):
     assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=8)
     backward = f._program.executables[-1].compilation.program.loops[-1]
     assert [history.shape for history in backward.writes] == [(5, 4, 6)]
+
+
+def test_the_gradient_of_one_third_of_a_product_multiplies_that_third(rng):
+    def build(x, w):
+        q, k = (T.transpose((x @ w).reshape((6, 50, 3, 2, 16)), (2, 0, 3, 1, 4))[i] for i in (0, -1))
+        return T.grad(T.sum(T.sin(q * k / 70)), [x, w])
+
+    arrays = random(rng, (6, 50, 70), (70, 96))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=20)
+    sums = [x for x in f._program.executables[-1].compilation.program.stages if x.combine == "add"]
+    assert sum(96 in [loop.extent for loop in x.loops] for x in sums) == 1  # the product itself
+
+
+def test_attention_over_a_short_batch_is_one_kernel(rng):
+    arrays = random(rng, *[(5, 4, 100, 24)] * 3)
+    f = compiled(plain_attention, *arrays)
+    assert_same(f(*arrays), run(plain_attention, *arrays, mode="numpy"), slack=10)
+    assert f.stats.kernels == 1
+
+
+def test_matmuls_that_read_the_same_rows_share_a_kernel(rng):
+    arrays = random(rng, (500, 40), (40, 30), (40, 50))
+    f = compiled(lambda x, v, w: [x @ v, x @ w], *arrays)
+    assert_same(f(*arrays), [arrays[0] @ w for w in arrays[1:]], slack=8)
+    assert f.stats.kernels == 1

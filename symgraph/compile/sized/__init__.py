@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from symgraph.compile.runtime_sizes import RuntimeSizes
-from symgraph.compile.sized import broadcasts, full_rows, one_hot, powers, selections
+from symgraph.compile.sized import blocks, broadcasts, full_rows, one_hot, powers, selections
 from symgraph.compile.sized.chains import with_chains_reordered
 from symgraph.compile.sized.laziness import with_shared_checks_lazy
 from symgraph.compile.sized.local import simplified
@@ -18,7 +18,7 @@ from symgraph.graph.sizes import Operand
 from symgraph.graph.variable import Variable
 from symgraph.ops.inference import infer
 
-__all__ = ["broadcasts", "full_rows", "one_hot", "powers", "rewrite_for_sizes", "selections"]
+__all__ = ["blocks", "broadcasts", "full_rows", "one_hot", "powers", "rewrite_for_sizes", "selections"]
 
 # Each gives the new results, or None if it found nothing to do.
 PASSES = [

@@ -15,7 +15,7 @@ from symgraph.ops.views import Broadcast, DimShuffle, Iota, Reshape
 from symgraph.rewrites.patterns import number
 
 
-def _counted_axis(x: Variable) -> int | None:
+def counted_axis(x: Variable) -> int | None:
     """If `x` is 0, 1, 2, ... along one axis: that axis, counted from the end as a negative number."""
     if isinstance(x.op, DimShuffle) and isinstance(x.inputs[0].op, Iota) and 0 in x.op.order:
         return x.op.order.index(0) - x.ndim
@@ -29,7 +29,7 @@ def _unrepeated(x: Variable) -> Variable:
 @sized(Elemwise)
 def position_is_not_negative(op: Op, out: Variable, shapes: Shapes) -> Variable | None:
     """arange(n) >= 0."""
-    is_true = op is Ge and number(out.inputs[1]) == 0 and _counted_axis(out.inputs[0]) is not None
+    is_true = op is Ge and number(out.inputs[1]) == 0 and counted_axis(out.inputs[0]) is not None
     return shapes.broadcast(constant(True), out) if is_true else None
 
 
@@ -49,7 +49,7 @@ def any_of_a_triangle(op: Max, out: Variable, shapes: Shapes) -> Variable | None
         (x,) = x.inputs
     if x.op not in (Le, Ge):
         return None
-    first, second = (_counted_axis(y) for y in x.inputs)
+    first, second = (counted_axis(y) for y in x.inputs)
     if first is None or second is None or first == second or axis not in (first, second):
         return None
     return shapes.broadcast(constant(True), out) if shapes[x][first] == shapes[x][second] else None
@@ -66,7 +66,7 @@ def any_of_a_lookup(op: Max, out: Variable, shapes: Shapes) -> Variable | None:
     if number(_unrepeated(values)) != 1 or len(indices) != x.ndim or indices[-1].ndim > rank:
         return None
     counts_rows = all(
-        _counted_axis(index) == axis - rank and shapes[index][axis - rank] == length
+        counted_axis(index) == axis - rank and shapes[index][axis - rank] == length
         for axis, (index, length) in enumerate(zip(indices, lengths, strict=False))
     )
     has_a_label_each = 1 not in lengths or shapes.padded(indices[-1], rank) == lengths
