@@ -25,6 +25,7 @@ class Target:
     vectorizes: bool = True  # if not, every loop takes one element at a time
     is_standalone: bool = False  # the code is exported, so it cannot call the routines of NumPy and SciPy
     has_lapack: bool = True  # if not, matrices of every size are factored by generated code
+    tuning: str = ""  # the processor to plan for, where `cpu` only names a level of the instruction set
 
     def tuned(self, **changes: Any) -> "Target":
         """The same target with these fields of its heuristics changed."""
@@ -54,7 +55,7 @@ class Target:
 
     @cached_property
     def processor(self) -> Processor:
-        return processor_for(self.cpu, self.is_x86, self.vector_bytes)
+        return processor_for(self.tuning or self.cpu, self.is_x86, self.vector_bytes)
 
     @property
     def registers(self) -> int:
@@ -63,7 +64,7 @@ class Target:
     @property
     def has_fast_gathers(self) -> bool:
         """If not, LLVM makes a gather from one load for each lane."""
-        return self.free_masks or (self.has("avx2") and not self.cpu.startswith("znver"))
+        return self.free_masks or (self.has("avx2") and not (self.tuning or self.cpu).startswith("znver"))
 
     @property
     def free_masks(self) -> bool:

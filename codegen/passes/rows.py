@@ -70,8 +70,8 @@ def _following_sources(tasks: Sequence[Task], target: Target) -> list[Task]:
             makers[task.stage] = task
             if not task.combine and (maker := next(alike, None)) and maker.row_axis is not None:
                 of_matmuls.add(task.stage)
-                row = task.writes[0].at[maker.row_axis]
-                makers[task.stage] = replace(task, row=row) if isinstance(row, Index) else task
+                if isinstance(shared := task.writes[0].at[maker.row_axis], Index):
+                    makers[task.stage] = replace(task, row=shared)
         followers.append(task)
     return followers
 

@@ -10,6 +10,7 @@ import pytest
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph.cli import main
+from symgraph_codegen import target
 from symgraph_codegen.backends.llvm.standalone.files import Exported
 from symgraph_codegen.backends.llvm.standalone.platforms import platform_for
 from tests.export.calling import Library, needs_linker
@@ -133,3 +134,11 @@ def test_the_command_line(tmp_path, capsys):
     main([*command, "--bound", "0=5", "--cpu", "native"])
     picked = Library(Exported(*map(Path, capsys.readouterr().out.splitlines())))
     assert picked([[1, 2], [3, 4], [5, 6]], 2, [1, 10])[0].tolist() == [43, 65]
+
+
+def test_exported_code_is_planned_for_the_processor_that_the_jit_plans_for(monkeypatch):
+    """Another plan could add in another order, and so give other bits."""
+    zen = target.Target("x86_64-unknown-linux-gnu", "znver3", "+avx2,+fma")
+    monkeypatch.setattr(target, "host", lambda: zen)
+    (level,) = platform_for("native", None, False).levels
+    assert (level.target.processor, level.target.has_fast_gathers) == (zen.processor, zen.has_fast_gathers)

@@ -41,7 +41,6 @@ class Level(NamedTuple):
 
     number: int  # a processor runs the levels up to its own
     target: Target
-    tuning: str  # the model that LLVM schedules for
 
     @property
     def suffix(self) -> str:
@@ -52,7 +51,9 @@ class Level(NamedTuple):
     def attributes(self) -> str:
         """Those of an LLVM function."""
         target = self.target
-        return f'"target-cpu"="{target.cpu}" "target-features"="{target.features}" "tune-cpu"="{self.tuning}"'
+        return (
+            f'"target-cpu"="{target.cpu}" "target-features"="{target.features}" "tune-cpu"="{target.tuning}"'
+        )
 
 
 class Platform(NamedTuple):
@@ -98,8 +99,10 @@ def platform_for(cpu: str | None, system: str | None, has_lapack: bool) -> Platf
 
     def level(number: int, architecture: str, cpu: str, features: str, tuning: str) -> Level:
         triple = f"{architecture}-{_SYSTEMS[system]}"
-        target = Target(triple, cpu, features, host.heuristics, is_standalone=True, has_lapack=has_lapack)
-        return Level(number, target, tuning)
+        target = Target(
+            triple, cpu, features, host.heuristics, is_standalone=True, has_lapack=has_lapack, tuning=tuning
+        )
+        return Level(number, target)
 
     def x86(number: int, tuning: str | None = None) -> Level:
         """By default, the level that this machine runs is tuned as its JIT is."""
