@@ -67,6 +67,7 @@ class _Gemm:
     - a *strip* of the group's columns as wide as the tile, which is one panel.
 
     `pack` is the routine that packs a group, or null if the whole right operand has been packed.
+    Only the tile's loop gains from strength reduction, so the others are opaque, which compiles sooner.
     """
 
     def __init__(self, b: Builder, kernel: Microkernel, outer_levels: int, store_row: str) -> None:
@@ -95,14 +96,14 @@ class _Gemm:
     def emit(self) -> None:
         b = self.b
         height = b.select(self.copies_left, self.copied_rows, _WINDOW_ROWS)
-        with b.loop(0, self.rows.length, height) as window:
+        with b.loop(0, self.rows.length, height, is_opaque=True) as window:
             self.row_count = b.min(self.rows.move_window(window.counter), height)
             self.tall_rows = _rows_in_tall_bands(b, self.row_count, self.kernel)
             self.share_of_row = b.op(
                 "udiv", b.add(self.row_count, self.width * self.kernel.rows - 1), self.row_count
             )
             # An empty contraction still makes one pass, to write its zeros.
-            with b.loop(0, b.max(self.depth.length, 1), PANEL_DEPTH) as slab:
+            with b.loop(0, b.max(self.depth.length, 1), PANEL_DEPTH, is_opaque=True) as slab:
                 self.steps = self.depth.move_window(slab.counter)
                 self.adds = b.min(b.op("or", slab.counter, self.accumulate), 1)
                 if self.copies_left != FALSE:
@@ -115,7 +116,7 @@ class _Gemm:
         b, dtype, lanes = self.b, self.dtype, self.copied_lanes
         with b.loop(0, self.steps) as step:
             start = b.add(first_row, b.mul(b.add(first_step, step.counter), self.a_across))
-            with b.loop(0, self.row_count, lanes) as row:
+            with b.loop(0, self.row_count, lanes, is_opaque=True) as row:
                 inside = b.first_lanes(b.sub(self.row_count, row.counter), lanes)
                 source = b.element(self.left, b.add(start, row.counter), dtype)
                 b.prefetch(b.element(source, b.mul(self.a_across, _STEPS_AHEAD), dtype), level=2)
@@ -150,7 +151,7 @@ class _Gemm:
         strips = b.op("udiv", _STACK_BYTES // self.dtype.itemsize // width, height)
         # A band of a transposed operand has a cache line for each step, so it is the strip that stays cached.
         group_width = b.mul(b.select(b.op("or", is_direct, self.reads_transposed), 1, strips), width)
-        with b.loop(0, self.n, group_width) as group:
+        with b.loop(0, self.n, group_width, is_opaque=True) as group:
             self.first_column, corner = group.counter, self._corner(first_step, group.counter)
             self.columns = b.min(b.sub(self.n, group.counter), group_width)
             is_unpacked = b.all(is_direct, b.compare(self.columns, "eq", width))
@@ -177,13 +178,13 @@ class _Gemm:
 
     def _bands(self, first: Value | int, stop: Value, height: int) -> None:
         b, dtype = self.b, self.dtype
-        with b.loop(first, stop, height) as band:
+        with b.loop(first, stop, height, is_opaque=True) as band:
             # Rows past the end repeat the last one, which may then be stored more than once.
             own = [b.min(b.add(band.counter, r), b.sub(self.row_count, 1)) for r in range(height)]
             starts = [self._left_row(row) for row in own]
             results = [b.element(self.result, self.rows.at(row), dtype) for row in own]
             prefetch_from, prefetch_step = self._to_prefetch(band.counter)
-            with b.loop(0, self.columns, self.width) as strip:
+            with b.loop(0, self.columns, self.width, is_opaque=True) as strip:
                 column, count = b.add(self.first_column, strip.counter), b.sub(self.columns, strip.counter)
                 corners = [b.element(row, column, dtype) for row in results]
                 ahead = b.element(prefetch_from, b.mul(strip.counter, self.b_across), dtype)
@@ -247,7 +248,7 @@ class _Gemm:
         for position, total in enumerate(totals):
             b.store(b.element(self.edge, position * self.lanes, dtype), total)
         height = len(totals) * self.lanes // self.width
-        with b.loop(0, b.min(b.sub(self.row_count, first_row), height)) as row:
+        with b.loop(0, b.min(b.sub(self.row_count, first_row), height), is_opaque=True) as row:
             source = b.element(self.edge, b.mul(row.counter, self.width), dtype)
             corner = b.element(self.result, b.add(self.rows.at(b.add(first_row, row.counter)), column), dtype)
             b.call(self.store_row, VOID, corner, source, count, self.adds)
