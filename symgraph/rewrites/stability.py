@@ -72,7 +72,9 @@ def _log_of_positive(p: Variable, factors: int = _MAX_FACTORS) -> Variable | Non
             return LogSoftmax(axes)(x)
         case Variable(op=Sum(axes=axes), inputs=[terms]):
             logs = _exponent(terms)
-            return None if logs is None or _is_shifted(logs, axes) else LogSumExp(axes)(logs)
+            # A shifted sum is stable on its own. As a factor it must still be found, for the others' sake.
+            is_stable = logs is not None and factors == _MAX_FACTORS and _is_shifted(logs, axes)
+            return None if logs is None or is_stable else LogSumExp(axes)(logs)
         case Variable(op=op, inputs=[x]) if op is Ndtr:
             return LogNdtr(x)
         case Variable(op=ops.Erfc, inputs=[x]):

@@ -110,6 +110,8 @@ def test_spellings_of_log_sigmoid(spelling):
     "spelling",
     [
         lambda x: T.log(T.exp(x) / T.exp(x).sum(1, keepdims=True)),
+        lambda x: T.log((e := T.exp(x - x.max(1, keepdims=True))) / e.sum(1, keepdims=True)),
+        lambda x: T.log(2 * (e := T.exp(x - x.max(1)[:, None])) / e.sum(1)[:, None]) - np.log(2),
         lambda x: x - T.log(T.exp(x).copy().sum(1))[:, None],
         lambda x: x - T.log(T.exp(x).mean(1))[:, None] - np.log(2),
     ],
