@@ -65,6 +65,7 @@ def _with_joins_split(
         if not (
             isinstance(old.op, Dot)
             and old in varying
+            and old.dtype != "float16"  # which is rounded only once
             and gains_from_batching(old, lambda y: y not in varying)
         ):
             return new

@@ -155,6 +155,47 @@ def test_an_update_that_moves_the_other_rows_is_dense(rng):
         assert_allclose(w.get_value(), form(T.constant(start), T.constant(gradient)).eval(), rtol=1e-14)
 
 
+def test_an_update_that_tells_a_nan_or_the_sign_of_a_zero_in_the_other_rows_is_dense(rng):
+    start, states = rng.normal(size=(50, 2)), []
+    forms = [
+        lambda w, g: T.switch(T.isnan(g * (w / 0)), 0.9 * w, w - g),
+        lambda w, g: w - 0.1 * T.neq(g / (w - w), 0),
+        lambda w, g: w - (T.tanh(1 / (g * -abs(w))) - 1),
+    ]
+    for mode in ["numpy", None]:
+        tables = [sg.shared(start) for _ in forms]
+        updates = {w: form(w, T.grad(w[[3, 3]].sum(), w)) for w, form in zip(tables, forms, strict=True)}
+        sg.function([], updates=updates, mode=mode)()
+        states.append([w.get_value() for w in tables])
+    assert_same(*states)
+
+
+def test_a_part_whose_shape_alone_is_read_keeps_that_shape(rng):
+    def build(a, i):
+        return [T.tanh(a @ a)[3], T.zeros(T.tanh(a @ a)[i[1:]].shape)]
+
+    checked(build, rng.normal(size=(50, 50)), np.arange(4), symbolic=True)
+
+
+def test_a_triangle_has_no_element_in_each_row_of_another_axis():
+    def build(x):
+        i = T.arange(x.shape[0])
+        return (i[None, :, None] <= i[None, None, :]).transpose(2, 0, 1).any(1)
+
+    checked(build, np.ones(5))
+
+
+def test_a_float16_matmul_rounds_once_however_it_is_spelled():
+    def build(a, b):
+        first, signs = a[0], b[:, 0]
+        scaled = T.one_hot(T.zeros(2, "int64"), 20, "float16") * a[0, 0]
+        joined = sg.scan(lambda x, h: T.concatenate([x, h]) @ b[:, :1], a[:1, :1], first[:1])[0]
+        return [T.diag(a @ b), first[T.nonzero(first)] @ signs[T.nonzero(first)], scaled.T @ b, joined]
+
+    a = np.full((40, 2), 300, "float16")  # its square is too large
+    assert not any(x.any() for x in run(build, a, a.T * np.float16([[1], [-1]])))
+
+
 def test_masks_under_totals_need_no_positions():
     def build(x, y):
         chosen = (abs(x) < 9) & (x != 0)
@@ -193,6 +234,13 @@ def test_exponents_in_arrays_are_multiplications():
         assert_allclose(powers, AWKWARD[:, None] ** exponents, rtol=1e-15)
     assert_array_equal(slopes, 1 + 2 * AWKWARD)
     assert "pow(" not in f.explain("loops")
+
+
+def test_the_powers_of_one_number_and_those_in_float16_are_rounded_once(rng):
+    x, exponents = rng.uniform(0.5, 2, (50, 1)).astype("float16"), np.float16([7, -8, 3])
+    tens, halves = run(lambda ten, x: [ten ** T.arange(-4, 0), x**exponents], 10.0, x)
+    assert_array_equal(tens, [1e-4, 1e-3, 1e-2, 1e-1])
+    np.testing.assert_array_max_ulp(halves, (x.astype("float64") ** exponents).astype("float16"))
 
 
 def test_the_ends_of_a_sort_keep_its_ties_and_its_nans(monkeypatch):

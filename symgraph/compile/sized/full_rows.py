@@ -45,7 +45,7 @@ def any_of_a_triangle(op: Max, out: Variable, shapes: Shapes) -> Variable | None
     """Each row and each column of the square i <= j has its element on the diagonal."""
     (x,) = out.inputs
     axis = op.axes[0] - x.ndim if len(op.axes) == 1 else None
-    if isinstance(x.op, DimShuffle) and x.op.order[-2:] == (0, 1):
+    if isinstance(x.op, DimShuffle) and x.op.order[-2:] == (0, 1) and x.inputs[0].ndim == 2:
         (x,) = x.inputs
     if x.op not in (Le, Ge):
         return None

@@ -106,6 +106,8 @@ def _can_read_spread(x: Variable, positions: Variable, others: list[Variable], s
         return bool(is_whole) and _indexes_all(base, tuple(terms[0][1:]), positions, shapes)
     if isinstance(x.op, SumTo):
         return x.dtype != "bool" and [shapes.value(y) for y in x.inputs[1:]] == [1] * x.ndim
+    if isinstance(x.op, Dot) and x.dtype == "float16":  # whose products would each be rounded
+        return False
     return isinstance(x.op, Sum | Max | Min | Dot) and x.ndim == 0 and not others
 
 

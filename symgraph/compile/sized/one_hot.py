@@ -41,6 +41,8 @@ def product_with_one_hot(op: Dot, out: Variable, shapes: Shapes) -> Variable | N
         terms = applied(Mul, weights, other)
         if is_whole_range(found.labels, shapes[out][axis], shapes):
             return terms
+        if out.dtype == "float16":  # each term would be rounded before the sum
+            continue
         return Scatter(axis)(Broadcast()(number_like(0, out), *shapes.lengths(out)), terms, found.labels)
     return None
 

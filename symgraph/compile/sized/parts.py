@@ -103,7 +103,7 @@ def with_only_parts_computed(graph: Graph) -> list[Variable] | None:
         return None
     # An index in a branch that is not taken may be out of bounds, so it must stay in that branch.
     eager = eager_part(graph.results)
-    taken = {x: part for x, part in taken.items() if x in eager}
+    taken = {x: part for x, part in taken.items() if x in eager and x in graph.readers}
     wanted, needs = _demands(graph, taken)
     paying = {part.selection for x, part in wanted.items() if part and x in needs and _is_stored_whole(x)}
     paying |= {y.selection for x, parts in needs.items() if isinstance(x.op, Dot) for y in parts if y}
@@ -195,7 +195,7 @@ def _needs_of_entries(x: Variable, part: _Part, shapes: Shapes) -> list[_Part | 
     selection, axes = part
     if x.op == DimShuffle((1, 0)):
         return [_Part(selection, axes[::-1])]
-    if isinstance(x.op, Dot):
+    if isinstance(x.op, Dot) and x.dtype != "float16":  # whose products would each be rounded
         return [_Part(by_index(selection.operands[axes.index(axis)]), (axis,)) for axis in (0, 1)]
     if isinstance(x.op, Elemwise | Cast) and input_axes(x, 0, shapes):
         return [part if shapes[y] == shapes[x] else None for y in x.inputs]

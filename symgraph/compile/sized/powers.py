@@ -6,7 +6,7 @@ import numpy as np
 
 from symgraph.compile.sized.local import sized
 from symgraph.compile.sized.shapes import Shapes, applied, number_like
-from symgraph.graph.variable import FLOATS, Array, Constant, Op, Variable, constant
+from symgraph.graph.variable import Array, Constant, Op, Variable, constant
 from symgraph.ops.base import Cast
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.scalar import Div, Mul, Pow, Sqr, Switch
@@ -19,7 +19,8 @@ _MAX_EXPONENTS = 4096
 @sized(Elemwise)
 def small_whole_powers(op: Op, out: Variable, shapes: Shapes) -> Variable | None:
     """x ** [0, 1, 2, 3] multiplies the squares of x that each exponent's bits select."""
-    if op is not Pow or out.dtype not in FLOATS or not out.inputs[1].ndim:
+    # The powers of one number cost little, and float16 has no digits to spare for repeated rounding.
+    if op is not Pow or out.dtype not in ("float32", "float64") or not all(x.ndim for x in out.inputs):
         return None
     x, exponents = out.inputs[0], _constant_value(out.inputs[1], shapes)
     if exponents is None or not (np.abs(exponents) <= LARGEST_UNROLLED_POWER).all() or (exponents % 1).any():

@@ -4,6 +4,7 @@ A forward analysis finds what each value holds outside those rows. A total, a pr
 only the rows, and the pass in `parts` moves that selection back to where the zeros came from.
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from symgraph.compile.sized.parts import Selection, by_index, input_axes, may_be
 from symgraph.compile.sized.shapes import Graph, Shapes, applied, number_like
 from symgraph.graph.origin import inheriting
 from symgraph.graph.sizes import Dim
-from symgraph.graph.variable import Constant, Variable
+from symgraph.graph.variable import FLOATS, Array, Constant, Variable
 from symgraph.ops.base import Cast
 from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.indexing import LastOccurrence, Pad, Scatter, Slice, may_repeat
@@ -79,20 +80,25 @@ def _propagated(x: Variable, found: Mapping[Variable, Sparse], shapes: Shapes) -
             chosen = x.inputs[1 if number(condition.fill) else 2]  # the other one does not matter
             sparse = {y: z for y, z in sparse.items() if y is chosen or y is x.inputs[0]}
         fills = [sparse[y].fill if y in sparse else y for y in x.inputs]
-        if sparse and (result := _fill_of(x, fills)):
+        if sparse and (result := _fill_of(x, fills, sparse)):
             counts = {key: count for y in sparse.values() for key, count in y.counts.items()}
             is_exact = result[1] and all(y.is_exact for y in sparse.values())
             return Sparse(axis, counts, result[0], is_exact) if len(counts) <= _MAX_SELECTIONS else None
     return None
 
 
-def _fill_of(x: Variable, fills: Sequence[Variable]) -> tuple[Variable, bool] | None:
+def _fill_of(
+    x: Variable, fills: Sequence[Variable], sparse: Mapping[Variable, Sparse]
+) -> tuple[Variable, bool] | None:
     """What `x` is where its inputs are `fills`, and whether that is exact."""
     op, numbers = x.op, [number(y) for y in fills]
     constants = [y.data for y in fills if isinstance(y, Constant) and not y.ndim]
     if isinstance(op, Elemwise | Cast) and len(constants) == len(fills):
+        # An op such as `isnan` can tell a fill from a value that it stands for. Then there is no one answer.
+        cases = itertools.product(*map(_values_behind, constants, map(sparse.get, x.inputs)))
         with np.errstate(all="ignore"):
-            return Constant(np.array(op.evaluate(*constants), x.dtype)), True
+            fill, *others = (np.array(op.evaluate(*case), x.dtype) for case in cases)
+        return (Constant(fill), True) if all(y == fill or np.isnan(y) for y in others) else None
     if op is Switch and numbers[0] is not None:
         return fills[1 if numbers[0] else 2], True
     if op is Switch and (fills[1] is fills[2] or numbers[1] == numbers[2] == 0):
@@ -106,6 +112,14 @@ def _fill_of(x: Variable, fills: Sequence[Variable]) -> tuple[Variable, bool] | 
     is_zero_if_empty = isinstance(op, Max) and (x.dtype == "bool" or not op.allow_empty)
     keeps_zeros = isinstance(op, DimShuffle | Slice | Pad | Sum) or is_zero_if_empty
     return (fills[0], True) if keeps_zeros and numbers[0] == 0 else None
+
+
+def _values_behind(fill: Array, sparse: Sparse | None) -> list[Array]:
+    """What the program as written may hold where the analysis has this number. That number comes first."""
+    if sparse is None or fill.dtype.name not in FLOATS:
+        return [fill]
+    others = [-fill] * bool(fill == 0) + [np.nan] * (not sparse.is_exact)
+    return [fill, *(np.array(value, fill.dtype) for value in others)]
 
 
 def _is_surely_finite(x: Variable, depth: int = 4) -> bool:
