@@ -141,6 +141,7 @@ class Heuristics:
 
     # Tiling
     block_elements: int = 4096  # a few arrays of this size stay in the first-level cache
+    conflicting_stride: int = 512  # bytes; lines that lie multiples of this apart share a few sets of a cache
     min_short_rows: int = 64  # in a block of short rows
     min_summed_rows: int = 8  # in a block whose columns are summed
     min_contiguous_rows: int = 64  # in a block whose rows are the innermost loop

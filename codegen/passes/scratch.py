@@ -1,7 +1,7 @@
 """Sharing a kernel's blocks of scratch by liveness, so that a softmax works in place in one array."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from symgraph_codegen.ir.sizes import Size, volume
 from symgraph_codegen.ir.stages import Stage
@@ -10,12 +10,18 @@ from symgraph_codegen.passes.items import ItemLoop, Items
 from symgraph_codegen.passes.tasks import Task
 
 
-def scratch_owners(items: Items, row_shape: Callable[[Task], Sequence[Size]]) -> dict[Stage, Stage]:
+def scratch_owners(
+    items: Items, row_shape: Callable[[Task], Sequence[Size]], may_be_padded: Callable[[Task], bool]
+) -> dict[Stage, Stage]:
     """For each stage in scratch, the first that uses its memory. `row_shape` is that of a block's row."""
     tasks = items.group.tasks
     owners = {x.stage: x.stage for x in tasks if items.group.storage[x.stage] is StorageClass.BLOCK}
     scattered = {stage for task in tasks if task.base for stage in (task.stage, task.base)}
     readers = _count_readers(tasks)
+
+    def room(task: Task) -> Hashable:
+        """Blocks that share must have one size, or a thread's part of one would overlap another thread's."""
+        return task.stage.dtype, volume(row_shape(task)), may_be_padded(task)
 
     def address(task: Task, at: Sequence[Size]) -> list[tuple[Size, Size]]:
         shape = row_shape(task)
@@ -45,9 +51,8 @@ def scratch_owners(items: Items, row_shape: Callable[[Task], Sequence[Size]]) ->
                 free += dying
                 continue
             for task in (x for x in part if x.stage in local):
-                size = task.stage.dtype, volume(row_shape(task))
                 options = [x for x in dying if may_overwrite(task, x, part)] + free[::-1]
-                old = next((x for x in options if (x.stage.dtype, volume(row_shape(x))) == size), None)
+                old = next((x for x in options if room(x) == room(task)), None)
                 if old:
                     (dying if old in dying else free).remove(old)
                     owners[task.stage] = owners[old.stage]

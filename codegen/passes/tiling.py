@@ -46,9 +46,6 @@ from symgraph_codegen.passes.tasks import Task
 from symgraph_codegen.passes.vectorize import Range, Sink, fits_float32, simple_nest
 from symgraph_codegen.target import CACHE_LINE, Target
 
-_CONFLICTING_STRIDE = (
-    512  # bytes. Lines that lie multiples of this apart compete for a few sets of the cache.
-)
 _PART_MULTIPLE = 32  # whole vectors and whole cache lines
 
 
@@ -64,7 +61,7 @@ class Tiling:
         self.rows, self.target, self.heuristics, self.is_step = rows, target, target.heuristics, is_step
         self.items, tasks = items, items.group.tasks
         self.has_streams = any(task.is_streamed and not task.is_packed for task in tasks)
-        self.owners = scratch_owners(items, lambda task: self._scratch_shape(task, 1))
+        self.owners = scratch_owners(items, lambda task: self._scratch_shape(task, 1), self._may_be_padded)
         self.scratch_buffers: dict[Stage, Buffer] = {}
         self.threads = self._threads(tasks)
         self.work: Size = sum(task.work for task in tasks)
@@ -194,12 +191,8 @@ class Tiling:
     def scratch(self, task: Task) -> View:
         """Room for one block of the task's result, for each thread."""
         stage, shape = task.stage, self._scratch_shape(task, self.block)
-        is_turned = task.row_axis == (task.layout or range(len(shape)))[-1] and volume(shape) != self.block
-        if (
-            is_turned
-            and self.block * stage.dtype.itemsize % _CONFLICTING_STRIDE == 0
-            and task.has_free_layout
-        ):
+        conflicts = self.block * stage.dtype.itemsize % self.heuristics.conflicting_stride == 0
+        if conflicts and self._may_be_padded(task):
             shape = self._scratch_shape(task, self.block + CACHE_LINE // stage.dtype.itemsize)
         corner = self.items.positions[stage] | {task.row_axis: self.first_row}
         size = padded(volume(shape), stage.dtype)
@@ -207,6 +200,12 @@ class Tiling:
         view = View(self.scratch_buffers.setdefault(self.owners[stage], buffer), shape, 0, task.layout)
         first = view.offset([corner.get(axis, 0) for axis in range(len(shape))])
         return replace(view, start=WORKER * size - first)
+
+    def _may_be_padded(self, task: Task) -> bool:
+        """Whether its scratch has the rows last, in several lines whose distance is ours to choose."""
+        shape = self._scratch_shape(task, 1)
+        is_turned = task.row_axis == (task.layout or range(len(shape)))[-1]
+        return is_turned and volume(shape) != 1 and task.has_free_layout
 
     def _scratch_shape(self, task: Task, rows: Size) -> tuple[Size, ...]:
         lengths = dict.fromkeys(self.items.positions[task.stage], 1) | {task.row_axis: rows}

@@ -214,6 +214,17 @@ def test_scratch_is_not_shared_between_one_head_and_all_heads(rng):
     assert_matches_oracle(build, *random(rng, *[(5, 4, 64, 16)] * 3), slack=10)
 
 
+def test_scratch_is_not_shared_between_a_padded_block_and_a_plain_one(rng, guarded):
+    """The sorted rows are in C order. The others are turned, and need more room."""
+
+    def build(x, w):
+        p = T.nnet.softmax(T.sort(T.sin(x @ w), 1))
+        return T.nnet.softmax(T.sin(T.cumsum(T.nnet.softmax(p * x[:, :1]), 1))).max(1)
+
+    with sg.config.change_flags(num_threads=1):
+        assert_matches_oracle(build, *random(rng, (8192, 32), (32, 6)), slack=10)
+
+
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_a_matmul_over_batch_and_time_fuses_with_its_neighbours(symbolic, rng, guarded):
     def build(x, places, up, bias, down):

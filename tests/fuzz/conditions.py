@@ -31,6 +31,7 @@ _SHRUNK = {
     "min_planar_work": 100,
     "planar_patch": 20,
     "block_elements": 64,
+    "conflicting_stride": 8,
     "rows_per_partial": 4,
     "polled_work": 1000,
     "long_call_work": 1000,
