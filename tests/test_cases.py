@@ -221,3 +221,12 @@ def test_draws_in_a_loop(mode):
     assert_array_equal(slope, first)
     streams.seed(0)
     assert_array_equal(f(ones)[0], first)
+
+
+def test_a_scatter_of_no_elements_leaves_its_one_index_alone(mode):
+    x, values = T.dvector(), T.dvector()
+    y = T.inc_subtensor(x[T.alloc(4 * 10**9, values.shape[0])], values)
+    f = sg.function([sg.In(z, symbolic_axes=[0]) for z in (x, values)], y, mode=mode)
+    assert f([1.0, 2], np.zeros(0)).tolist() == [1, 2]
+    with pytest.raises(IndexError):
+        f([1.0, 2], [3.0, 4])

@@ -103,7 +103,8 @@ class _KernelBuilder:
         owners, sinks = [], []
         for task, at, value in stored_writes(nest, self.group, self.views):
             view, combine = self._written(task), None if task.combine == "last" else task.combine
-            sink = Sink(view.buffer, view.offset(at), value, combine, task.base is not None)
+            has_base = task.base is not None
+            sink = Sink(view.buffer, view.offset(at), value, combine, has_base, has_base or task.is_indexed)
             # A copy into new memory can go ahead of the rest of the nest.
             may_go_ahead = self.target.vectorizes and not (task.is_commit or task.base)
             if may_go_ahead and (transpose := transposition(sink, ranges, self.target.heuristics)):

@@ -59,6 +59,7 @@ class Sink:
     value: Expr
     combine: str | None = None
     accumulates: bool = False  # whether it combines with what the buffer holds, or replaces it
+    is_scatter: bool = False  # its offset is valid only if there is an iteration, even if it is a constant
 
     @property
     def is_float32_sum(self) -> bool:
@@ -183,9 +184,9 @@ def statements(nest: Arrangement) -> Statement:
             before[depth].append(Reset(register))
         combine = sink.combine if sink.accumulates else None
         store: Statement = Store(sink.buffer, sink.offset, value.cast(sink.buffer.dtype), combine)
-        if lookups_in([sink.offset]) and depth < innermost:
+        terms = volume(loop.stop - loop.start for loop in ranges[depth:]) if sink.is_scatter else 1
+        if not isinstance(terms, int):
             # A scatter of no elements has had no index checked, so it must not touch memory.
-            terms = volume(loop.stop - loop.start for loop in ranges[depth:])
             store = Loop(Symbol("unless_empty"), 0, minimum(terms, 1), (store,))
         after[depth].append(store)
     body = before[innermost] + after[innermost]

@@ -22,6 +22,7 @@ from symgraph_codegen.ir.sizes import (
     maximum,
     minimum,
     stride,
+    volume,
 )
 from symgraph_codegen.passes.storage import View
 from symgraph_codegen.passes.vectorize import Range, Sink
@@ -65,7 +66,13 @@ def scatter_statements(scatter: Scatter, builder: LaunchBuilder) -> Sequence[Sta
             gather = _with_window_inverted(gather, axis)
     moving = free_in(gather.sink.offset)
     if all(gather.combine and loop.counter not in moving for loop in gather.colliding()):
-        return builder.launches(gather.ranges, [gather.sink])
+        ranges, sink = gather.ranges, gather.sink
+        terms = volume(loop.trips for loop in scatter.ranges if loop.counter not in moving)
+        if gather is scatter and not isinstance(terms, int):
+            # A scatter of no elements has had no index checked, so it gets no thread.
+            once = Index(-2, minimum(terms, 1))
+            ranges, sink = [Range.whole(once), *ranges], replace(sink, offset=sink.offset + once)
+        return builder.launches(ranges, [sink])
     return _by_sorting(scatter, builder)
 
 
