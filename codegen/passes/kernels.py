@@ -104,7 +104,8 @@ class _KernelBuilder:
         for task, at, value in stored_writes(nest, self.group, self.views):
             view, combine = self._written(task), None if task.combine == "last" else task.combine
             has_base = task.base is not None
-            sink = Sink(view.buffer, view.offset(at), value, combine, has_base, has_base or task.is_indexed)
+            is_scatter = has_base or task.stage.base is not None  # a private table starts from no base
+            sink = Sink(view.buffer, view.offset(at), value, combine, has_base, is_scatter)
             # A copy into new memory can go ahead of the rest of the nest.
             may_go_ahead = self.target.vectorizes and not (task.is_commit or task.base)
             if may_go_ahead and (transpose := transposition(sink, ranges, self.target.heuristics)):

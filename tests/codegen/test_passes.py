@@ -193,7 +193,9 @@ def drawn_heuristics(choices):
     drawn = {}
     for field in dataclasses.fields(Heuristics):
         if isinstance(field.default, int | float):
-            largest = 1024 if field.name.endswith(("_rows", "_columns", "block_elements")) else 1 << 30
+            largest = (
+                1024 if field.name.endswith(("_rows", "_columns", "_block", "block_elements")) else 1 << 30
+            )
             largest = (
                 16 if field.name in ("short_loop", "unrolled_reduction", "max_size_expansions") else largest
             )

@@ -67,3 +67,27 @@ def test_an_update_that_scatters_into_one_row_of_a_matrix():
     table, w, at = T.dmatrix(), sg.shared(np.zeros(50)), T.lvector()
     sg.function([table, at], updates={w: T.inc_subtensor(table[1][at], 1)})(np.ones((2, 50)), [0, 0])
     assert w.get_value().tolist() == [3] + [1] * 49
+
+
+def test_a_scatter_by_an_empty_mask_touches_no_memory():
+    """The mask's positions fold to the constant 0, which an empty array does not have."""
+    x, values, mask = T.dvector(), T.dvector(), T.tensor("bool", shape=(0,))
+    with sg.config.change_flags(check_memory=True):
+        inputs = [sg.In(y, symbolic_axes=[0]) for y in (x, values)]
+        f = sg.function([*inputs, mask], T.inc_subtensor(x[T.flatnonzero(mask)], values))
+        assert f([], [], np.zeros(0, bool)).shape == (0,)
+        assert f([1.0, 2.0], [], np.zeros(0, bool)).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "int64"])
+def test_a_gather_of_no_elements_reads_no_memory(dtype):
+    """An index that is the same in every iteration could be looked up before a loop that never runs."""
+    x, rows, fill = T.dmatrix(), T.vector(dtype=dtype), T.vector(dtype=dtype)
+    repeated, zeros = T.maximum(rows.max(), T.zeros_like(fill)), T.zeros(fill.shape, "int64")
+    with sg.config.change_flags(check_memory=True):
+        inputs = [x, rows, sg.In(fill, symbolic_axes=[0])]
+        f = sg.function(inputs, [x[0][repeated] + fill, x[rows[:, None], zeros] + fill])
+        found = f(np.eye(3), np.array([1, 4_000_000_000], dtype), np.zeros(0, dtype))
+        assert [y.shape for y in found] == [(0,), (2, 0)]
+        found = f(np.eye(3), np.array([0, 0], dtype), np.ones(2, dtype))
+        assert [y.tolist() for y in found] == [[2, 2], [[2, 2], [2, 2]]]

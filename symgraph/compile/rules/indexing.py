@@ -96,8 +96,8 @@ def _check_largest(
     """Unsigned indices are in bounds if the largest is, and their narrow dtype fills many lanes."""
     name, loops = f"{lowering.name(node)}_largest", loops_of(at)
     largest = Stage(name, index.dtype, (), loops, (), index, "maximum", origin=str(node.origin))
-    value, is_empty = largest.load(()).cast(INT64), value_of(volume(x.extent for x in loops)) < 1
-    return lowering.check(node, (), (value < value_of(length)) | is_empty, value, problem)
+    value = largest.load(()).cast(INT64)
+    return lowering.check(node, (), value < value_of(length), value, problem)
 
 
 class _Positions(NamedTuple):
@@ -133,7 +133,9 @@ def _positions(
             continue
         # A gather and its gradient's scatter need only one check between them.
         key, problem = (x, length, common_shape, lowering.when), partial(out_of_bounds, axis=axis)
-        if (unsigned := _as_unsigned(x, index)) is not None:
+        unsigned = _as_unsigned(x, index)
+        # An empty selection checks no index, yet a load may move out of its loop, so that needs the mask.
+        if unsigned is not None and all(sizes.surely_at_most(1, extent) for extent in common_shape):
             if key not in lowering.helpers:
                 lowering.helpers[key] = _check_largest(lowering, node, common, unsigned, length, problem)
             awaited.append(lowering.helpers[key])
