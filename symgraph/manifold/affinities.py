@@ -19,19 +19,25 @@ _LARGEST_EXPONENT = 100.0
 _NEGLIGIBLE = 1e-12  # of a row's sum
 _BANDS, _NARROWEST_BAND = 12, 100_000  # of the rows of P, which is made a band at a time to save memory
 _SEGMENT = 32  # neighbours: whole vectors, yet little padding for a row of about 130
+_GROUP = 16  # segments. A vector across them is faster than one along a segment, but slower to compile.
+_WEAK = 1 / 6  # of an even share among `perplexity` neighbours. About three in four affinities are smaller.
 
 
 class Segments(NamedTuple):
-    """The rows of a sparse matrix, cut into segments of one length and padded with zeros."""
+    """The rows of a sparse matrix, cut into segments of one length and padded with zeros.
 
-    owners: Array  # the row of each segment
-    columns: Array
+    The segments of a group are stored side by side, so that each lane of a vector can sum one of its own.
+    """
+
+    owners: Array  # (group, segment): the row of each
+    columns: Array  # (group, position, segment)
     values: Array
 
 
 class Joint(NamedTuple):
-    matrix: Array | Segments  # P
+    matrix: Array | Segments  # P, less `weak`
     places: Array  # for each row of the data, its row and column in `matrix`
+    weak: Segments | None = None  # the small affinities, if they are set apart
 
 
 def neighbor_count(size: int, perplexity: float) -> int:
@@ -88,8 +94,11 @@ def dense_joint(blocks: Iterable[Neighbors], size: int, perplexity: float) -> Jo
     return Joint(joint, np.arange(size))
 
 
-def sparse_joint(blocks: Iterable[Neighbors], size: int, perplexity: float) -> Joint:
-    """The points keep the order of the blocks, so that a step finds a point's neighbours in the cache."""
+def sparse_joint(blocks: Iterable[Neighbors], size: int, perplexity: float, is_large: bool = False) -> Joint:
+    """The points keep the order of the blocks, so that a step finds a point's neighbours in the cache.
+
+    If the job `is_large`, the weak affinities are set apart, and the segments are grouped.
+    """
     count = neighbor_count(size, perplexity)
     index = sparse.get_index_dtype(maxval=2 * size * count)
     columns, values = np.empty((size, count), index), np.empty((size, count), "float32")
@@ -105,19 +114,36 @@ def sparse_joint(blocks: Iterable[Neighbors], size: int, perplexity: float) -> J
     height = max(-(-size // _BANDS), _NARROWEST_BAND)
     bands = [half[top : top + height] + half[:, top : top + height].T for top in range(0, size, height)]
     del half, columns, values
-    return Joint(segmented(bands), places)
+    if not is_large:
+        return Joint(segmented(bands), places)
+    strong = []
+    for number in range(len(bands)):
+        is_strong = bands[number].data >= _WEAK / (perplexity * size)
+        strong.append(_entries(bands[number], is_strong))
+        bands[number] = _entries(bands[number], ~is_strong)
+    return Joint(segmented(strong, _GROUP), places, segmented(bands, _GROUP))
 
 
-def segmented(bands: list[Any]) -> Segments:
+def _entries(matrix: Any, is_kept: Array) -> Any:
+    """The CSR matrix that has only some of these stored entries."""
+    kept = np.flatnonzero(is_kept)
+    starts = np.searchsorted(kept, matrix.indptr).astype(matrix.indptr.dtype)
+    return sparse.csr_array((matrix.data[kept], matrix.indices[kept], starts), matrix.shape)
+
+
+def segmented(bands: list[Any], group: int = 1) -> Segments:
     """The matrix that has these CSR matrices as its rows. The list is emptied, which frees each in turn."""
     index = "uint16" if bands[0].shape[1] <= 1 << 16 else "uint32"  # a step is bound by reading these
-    shape = (sum(np.sum(-(-np.diff(band.indptr) // _SEGMENT)) for band in bands), _SEGMENT)
-    owners, columns, values = np.empty(shape[0], index), np.zeros(shape, index), np.zeros(shape, "float32")
+    counts = [int(np.sum(-(-np.diff(band.indptr) // _SEGMENT))) // group + 1 for band in bands]  # of groups
+    shape = (sum(counts), _SEGMENT, group)
+    owners, columns, values = np.zeros(shape[::2], index), np.zeros(shape, index), np.zeros(shape, "float32")
     top, span = 0, slice(0)
-    while bands:
-        band = bands.pop(0)
+    for count in counts:
+        band, span = bands.pop(0), slice(span.stop, span.stop + count)
         rows, is_filled = segments(np.diff(band.indptr), _SEGMENT)
-        span = slice(span.stop, span.stop + len(rows))
-        owners[span], columns[span][is_filled], values[span][is_filled] = top + rows, band.indices, band.data
+        owners[span].flat[: len(rows)] = top + rows
+        is_filled = np.pad(is_filled, [(0, count * group - len(rows)), (0, 0)]).reshape(-1, group, _SEGMENT)
+        for stored, entries in [(columns, band.indices), (values, band.data)]:
+            stored[span].swapaxes(1, 2)[is_filled] = entries
         top += band.shape[0]
     return Segments(owners, columns, values)

@@ -10,9 +10,9 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.manifold.affinities import Joint
 from symgraph.manifold.arrays import Array
+from symgraph.manifold.forces import Repulsion, WeakAttraction
 from symgraph.manifold.grid import Grid
 from symgraph.manifold.objective import attraction, entropy, exact_normaliser
-from symgraph.manifold.repulsion import Repulsion
 from symgraph.manifold.tree import Tree
 
 START_SCALE = 1e-4
@@ -42,7 +42,7 @@ class Descent:
         self.gains = sg.shared(np.ones(start.shape, "float32"), "gains")
         self.exaggeration = sg.shared(np.float32(1), "exaggeration")
         self.rate = sg.shared(np.float32(0), "rate")
-        self._entropy = entropy(joint.matrix)
+        self._entropy = sum(entropy(part) for part in (joint.matrix, joint.weak) if part is not None)
 
         loss = pull = attraction(points, joint.matrix, *start.shape)
         self.repulsion = approximation and Repulsion(points, approximation, mode)
@@ -54,6 +54,13 @@ class Descent:
             # With the two factors outside the sums, one sweep over the pairs gives both Z and the forces.
             loss, push = pull + T.log(normaliser), T.grad(normaliser, points) / normaliser
         self.gradient = self.exaggeration * T.grad(pull, points) + push
+        self.weak = None
+        if joint.weak is not None:
+            assert self.repulsion, "an exact fit reuses nothing"
+            weak_pull = attraction(points, joint.weak, *start.shape)
+            force = self.exaggeration * T.grad(weak_pull, points)
+            self.weak = WeakAttraction(points, force, self.repulsion, mode)
+            loss, self.gradient = loss + weak_pull, self.gradient + self.weak.gradient
 
         keeps_direction = self.gradient * self.velocity < 0
         gains = T.maximum(T.switch(keeps_direction, self.gains + 0.2, self.gains * 0.8), 0.01)
@@ -89,7 +96,6 @@ class Descent:
                 break
             if done == EXAGGERATED_STEPS:
                 self._begin(1, schedule.late_rate)
-                self._follow(jumped=True)
             if done > EXAGGERATED_STEPS and done % CHECK_EVERY == 0:
                 if (divergence := self.divergence()) < lowest:
                     lowest, lowest_at = divergence, done
@@ -104,6 +110,7 @@ class Descent:
         self.rate.set_value(rate)
         self.velocity.set_value(np.zeros_like(self.velocity.get_value(borrow=True)))
         self.gains.set_value(np.ones_like(self.gains.get_value(borrow=True)))
+        self._follow(jumped=True)
 
     def _centre_and_enlarge(self) -> bool:
         """Keep the map's detail from being rounded away. The result says whether the map was enlarged.
@@ -120,8 +127,9 @@ class Descent:
         return is_tiny
 
     def _follow(self, jumped: bool) -> None:
-        if self.repulsion:
-            self.repulsion.follow(jumped)
+        for force in (self.repulsion, self.weak):
+            if force:
+                force.follow(jumped)
 
 
 def limited(rows: sg.Variable, longest: float) -> sg.Variable:

@@ -18,7 +18,7 @@ import symgraph as sg
 from symgraph.compile.backends import backend_for
 from symgraph.configuration import MAX_THREADS, MODES
 from symgraph.manifold import placing
-from symgraph.manifold.affinities import conditional, dense_joint, neighbor_count, sparse_joint
+from symgraph.manifold.affinities import Joint, conditional, dense_joint, neighbor_count, sparse_joint
 from symgraph.manifold.arrays import Array
 from symgraph.manifold.descent import Descent, Schedule
 from symgraph.manifold.grid import MAX_NODES, Grid
@@ -27,9 +27,10 @@ from symgraph.manifold.methods import check_memory, choose_method, step_seconds
 from symgraph.manifold.neighbors import Space
 from symgraph.manifold.progress import Progress
 from symgraph.manifold.starts import starting_map
-from symgraph.manifold.tree import Tree
+from symgraph.manifold.tree import Tree, kd_order
 
 _PICKLE_FORMAT = 2
+_LARGE = 4000  # rows, from which it pays to order the points and to set the weak affinities apart
 
 
 class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -159,16 +160,14 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
 
         with self._threads(), self._progress(method, size, perplexity) as progress:
             start = starting_map(self.init, data, dimensions, check_random_state(self.random_state))
-            count = size - 1 if method == "exact" else neighbor_count(size, perplexity)
-            blocks = progress.searching(space.nearest_others(count), size)
-            joint = dense_joint if method == "exact" else sparse_joint
-            descent = Descent(joint(blocks, size, perplexity), start, self._approximation(method, size), mode)
+            joint = _joint(space, method, perplexity, start, progress)
+            descent = Descent(joint, start, self._approximation(method, size), mode)
             # As in scikit-learn, this is the last step's index.
             self.n_iter_ = descent.run(schedule, progress.watching(descent)) - 1
             self.kl_divergence_ = descent.divergence()
         self.embedding_ = descent.embedding()
         self.learning_rate_, self.method_, self.perplexity_ = schedule.early_rate, method, perplexity
-        del descent  # make room for the copy
+        del descent, joint  # make room for the copy
         # The caller may edit their arrays before `transform` reads them.
         self._data = None if self.metric == "precomputed" else data.copy()
         self._metric_params = _with_own_arrays(self.metric_params)
@@ -271,6 +270,16 @@ class TSNE(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  #
             # Format 1 holds the caller's own arrays, which the same pickle may hand back to them.
             self._data, self.embedding_ = deepcopy(self._data), self.embedding_.copy()
             self._metric_params = _with_own_arrays(self.metric_params)
+
+
+def _joint(space: Space, method: str, perplexity: float, start: Array, progress: Progress) -> Joint:
+    size = len(start)
+    if method == "exact":
+        return dense_joint(progress.searching(space.nearest_others(size - 1), size), size, perplexity)
+    is_large = method != "sparse" and size >= _LARGE
+    order = kd_order(start, 64)[0] if is_large else None  # points that start together are often neighbours
+    blocks = space.nearest_others(neighbor_count(size, perplexity), order)
+    return sparse_joint(progress.searching(blocks, size), size, perplexity, is_large)
 
 
 def _with_own_arrays(options: dict[str, Any] | None) -> dict[str, Any]:

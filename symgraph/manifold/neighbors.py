@@ -32,8 +32,8 @@ class Space:
     neighbors: str
     mode: str
 
-    def nearest(self, queries: Any, count: int) -> Iterator[Neighbors]:
-        """The blocks come in the order that suits the search, which keeps similar rows together if it can."""
+    def nearest(self, queries: Any, count: int, order: Array | None = None) -> Iterator[Neighbors]:
+        """The blocks follow `order`, unless the search has its own, which keeps similar rows together."""
         if self.metric == "precomputed":
             is_sparse = sparse.issparse(queries)
             search = Search(partial(_search_graph if is_sparse else _search_distances, count=count))
@@ -42,17 +42,18 @@ class Space:
             size, features = self.data.shape
             search = self._search(queries, count)
             width = max(min(-(-size // TILE), 32) * count, min(features, 1 << 16))
-        order = search.order(queries)
-        most = 1024 if order is None else 4096  # an index divides a block among its cells
+        most = 1024
+        if (own_order := search.order(queries)) is not None:
+            order, most = own_order, 4096  # an index divides a block among its cells
         for block in row_blocks(queries.shape[0], max(width, count), most):
             numbers = np.arange(block.start, block.stop) if order is None else order[block]
             rows, squares = search.nearest(queries[block if order is None else numbers])
             _check_connected(numbers, squares)
             yield Neighbors(numbers, rows, squares)
 
-    def nearest_others(self, count: int) -> Iterator[Neighbors]:
+    def nearest_others(self, count: int, order: Array | None = None) -> Iterator[Neighbors]:
         """For each of the data's own rows, the nearest rows but itself."""
-        for numbers, rows, squares in self.nearest(self.data, count + 1):
+        for numbers, rows, squares in self.nearest(self.data, count + 1, order):
             is_itself = rows == numbers[:, None]
             squares[is_itself] = np.inf
             # Among many duplicates, a row may not find itself. It then drops the farthest.

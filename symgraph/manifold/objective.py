@@ -68,10 +68,11 @@ def attraction(points: sg.Variable, joint: Array | Segments, size: int, dimensio
     if not isinstance(joint, Segments):
         P = sg.shared(joint, "P", borrow=True)
         return over_pairs(lambda a, b: T.sum(P * surprise(squared_distances(a, b), dimensions)), points)
-    owners, partners = (clipped(sg.shared(x, borrow=True), size) for x in (joint.owners, joint.columns))
-    P = sg.shared(joint.values, "P", borrow=True)
+    rows, columns, values = (sg.shared(x, borrow=True) for x in joint)
+    owners, partners = clipped(rows, size), clipped(columns.mT, size)
     return over_pairs(
-        lambda a, b: T.sum(P * surprise(squared_distances(a[owners], b[partners]), dimensions)), points
+        lambda a, b: T.sum(values.mT * surprise(squared_distances(a[owners], b[partners]), dimensions)),
+        points,
     )
 
 

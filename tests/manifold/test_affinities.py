@@ -30,7 +30,7 @@ def brute_force(distances, count):
 def joint(space, perplexity):
     size = space.data.shape[0]
     blocks = space.nearest_others(neighbor_count(size, perplexity))
-    (owners, columns, values), places = sparse_joint(blocks, size, perplexity)
+    (owners, columns, values), places, _ = sparse_joint(blocks, size, perplexity)
     matrix = np.zeros((size, size))
     np.add.at(matrix, (owners[:, None], columns), values)
     return matrix[np.ix_(places, places)]

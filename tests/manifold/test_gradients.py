@@ -8,7 +8,7 @@ from sklearn.manifold._t_sne import _kl_divergence
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph.manifold import grid, objective, tree
+from symgraph.manifold import affinities, grid, objective, tree
 from symgraph.manifold.affinities import Joint, segmented, sparse_joint
 from symgraph.manifold.descent import Descent, Schedule
 from symgraph.manifold.neighbors import Space
@@ -117,15 +117,17 @@ def test_the_tree_has_about_as_many_pairs_as_the_memory_estimate_says(rng, dimen
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])
-def test_reused_lists_and_results_stay_near_the_exact_repulsion(digits, monkeypatch, dimensions):
-    X, errors, builds = digits[0][:1200], [], []
+def test_reused_lists_and_results_stay_near_the_exact_forces(digits, monkeypatch, dimensions):
+    X, errors, weak_errors, builds = digits[0][:1200], [], [], []
     build = tree.Tree._build
     monkeypatch.setattr(tree.Tree, "_build", lambda *arguments: builds.append(build(*arguments)))
-    joint = sparse_joint(Space(X, "euclidean", None, "exact", "llvm").nearest_others(91), len(X), 30)
+    joint = sparse_joint(Space(X, "euclidean", None, "exact", "llvm").nearest_others(91), len(X), 30, True)
     start = starting_map("pca", X, dimensions, np.random.RandomState(0))
     descent = Descent(joint, start, tree.Tree(*start.shape, 0.5), "llvm")
 
     def watch(done):
+        drift = descent.weak.gradient.get_value() - descent.weak.function()[0]
+        weak_errors.append(np.linalg.norm(drift) / np.linalg.norm(descent.repulsion.gradient.get_value()))
         if done % 37 == 0:
             Z, slope = exact_repulsion(descent.points.get_value())
             errors.append(error(descent.repulsion.gradient.get_value(), slope / Z))
@@ -133,6 +135,23 @@ def test_reused_lists_and_results_stay_near_the_exact_repulsion(digits, monkeypa
     descent.run(Schedule(700, 12, 50, 300, 300, 0), watch)
     assert np.median(errors) < 0.02 and max(errors) < 0.05
     assert len(builds) < 40
+    assert np.median(weak_errors) > 0  # most steps reused a result
+    assert np.quantile(weak_errors, 0.95) < 0.025 and max(weak_errors) < 0.1
+
+
+@pytest.mark.parametrize("band", [500, 100_000])
+def test_setting_the_weak_affinities_apart_changes_no_gradient(rng, digits, monkeypatch, band):
+    monkeypatch.setattr(affinities, "_NARROWEST_BAND", band)
+    X, Y = digits[0][:1200], rng.normal(0, 3, (1200, 2)).astype("float32")
+    blocks = list(Space(X, "euclidean", None, "exact", "llvm").nearest_others(91, rng.permutation(len(X))))
+    joint = sparse_joint(blocks, len(X), 30, is_large=True)
+    assert np.count_nonzero(joint.weak.values) > 2 * np.count_nonzero(joint.matrix.values)
+    assert joint.weak.values.sum() < 0.2
+    descent = Descent(joint, Y, tree.Tree(*Y.shape, 1e-3), "llvm")
+    P = affinities.dense_joint(blocks, len(X), 30).matrix
+    loss, gradient = their_loss(Y.astype("float64"), P.astype("float64"))
+    assert descent.divergence() == pytest.approx(loss, rel=1e-5)
+    assert error(descent.gradient.eval()[joint.places], gradient) < 1e-4
 
 
 def test_a_very_wide_map_gets_a_bounded_grid(monkeypatch):
