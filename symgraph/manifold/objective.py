@@ -15,12 +15,17 @@ _MOST_TO_MASK = 1000
 
 
 def squared_distances(points: sg.Variable, others: sg.Variable) -> sg.Variable:
-    """From each of n points to each of its m `others`, whose shape is (n, m, d) or (m, d).
+    """From each of n points to each of its m `others`, whose shape is (n, m, d) or (m, d)."""
+    return squared_gaps(points[..., None, :], others, axis=-1)
+
+
+def squared_gaps(points: sg.Variable, others: sg.Variable, axis: int) -> sg.Variable:
+    """The squared distances between two arrays that broadcast, with their coordinates along `axis`.
 
     Only the points get a gradient. The slope of a square is doubled for each point, and not for each pair.
     """
-    gaps = grad_scale(points, 2)[..., None, :] - disconnected_grad(others)
-    return T.sum(gaps * disconnected_grad(gaps), axis=-1)
+    gaps = grad_scale(points, 2) - disconnected_grad(others)
+    return T.sum(gaps * disconnected_grad(gaps), axis=axis)
 
 
 def kernel(squares: sg.Variable, dimensions: int) -> sg.Variable:

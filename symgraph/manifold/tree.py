@@ -14,7 +14,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.gradient import disconnected_grad
 from symgraph.manifold.arrays import Array, on_threads, segments
-from symgraph.manifold.objective import clipped, kernel, over_pairs, squared_distances, without_own_pairs
+from symgraph.manifold.objective import clipped, kernel, over_pairs, squared_gaps, without_own_pairs
 
 MAX_DIMENSIONS = 3  # in more, few cells are far enough away
 _LEAF = 64  # points
@@ -75,8 +75,9 @@ class Tree:
         def total(moving: sg.Variable, _: sg.Variable) -> sg.Variable:
             is_point = T.arange(self._padded)[:, None] < self.size
             leaves = T.switch(is_point, moving[members], _NOWHERE).reshape((-1, _LEAF, self.dimensions))
-            squares = squared_distances(leaves[owners], centres[partners][:, None])
-            return T.sum(masses[partners][:, None] * kernel(squares, self.dimensions))
+            # A leaf's points are the last axis, so that each lane of a vector sums the forces on one point.
+            squares = squared_gaps(leaves.mT[owners][:, None], centres[partners][..., None], axis=2)
+            return T.sum(masses[partners][..., None] * kernel(squares, self.dimensions))
 
         return without_own_pairs(over_pairs(total, points), self.size)
 
