@@ -48,6 +48,7 @@ _SHRUNK = {
     "min_split_elements": 0,
     "min_split_vectors": 0,
     "max_border_share": 0.5,
+    "max_fused_pieces": 3,
     "min_sparsity": 2,
     "min_one_hot": 2,
     "min_sorted_per_pick": 2,

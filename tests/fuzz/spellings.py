@@ -123,6 +123,53 @@ def nested_slopes(b, x):
     return _with_slope(b, b.apply(residuals, x, w, rounds=True), w, x)
 
 
+def _attention(h, q, is_causal):
+    """Two heads, whose queries, keys and values are blocks of one product."""
+    projected = (h @ T.concatenate([q, -q, q / 2, q / 4, -q / 2, q / 3], 1)).reshape((*h.shape[:2], 3, 2, -1))
+    query, key, value = (projected.transpose(2, 0, 3, 1, 4)[k] for k in range(3))
+    return T.nnet.attention(query, key, value, causal=is_causal)
+
+
+def _gates(y):
+    return T.tanh(y[..., :2]) * T.nnet.sigmoid(y[..., 2:4]) + y[..., 4:].sum(-1, keepdims=True)
+
+
+def _normalised(y):
+    centred = y - y.mean(-1, keepdims=True)
+    return centred / T.sqrt((centred * centred).mean(-1, keepdims=True) + 1)
+
+
+def _totals(v, index):
+    return T.inc_subtensor(T.zeros_like(v)[index], T.sin(v[index]) / 8)
+
+
+def layer(b, x):
+    """A part of a net, on (batch, time, features)."""
+    x = _matrix(b, x)
+    if 0 in x.shape or max(x.shape) > 40:
+        raise Unfit
+    width = b.pick([6, 9, 16])
+    w, rows = b.operand((x.shape[1], width), x.dtype), b.leaf((2, 70), "int64", x.shape[0])
+    labels = b.leaf(x.shape[:1], "int64", width)
+    softmax, places = T.nnet.softmax, T.arange(x.shape[0])
+    forms = [
+        lambda h, q, i, k: _attention(h, q, b.one_in(2)),
+        lambda h, q, i, k: _gates(h @ q),
+        lambda h, q, i, k: _normalised(T.tanh(_normalised(h) @ q)) @ q.T + h,
+        lambda h, q, i, k: softmax(T.sin(T.cumsum(softmax(h @ q), -1))),
+        lambda h, q, i, k: T.log(softmax(h[0] @ q))[places, k],
+        lambda h, q, i, k: T.log(softmax(h @ q))[T.arange(2)[:, None], places, k],
+        lambda h, q, i, k: _totals(h[0, :, 0], i[0]) + _totals(h[1, :, -1], i[1]),
+        lambda h, q, i, k: h[0][T.minimum(i.astype("uint8"), np.uint8(x.shape[0] - 1))],
+        lambda h, q, i, k: T.diag(h[0, :, 0]) @ h[1] + h[0][places],
+        lambda h, q, i, k: T.nnet.conv1d(h.mT, q[:, None, :3], border_mode="half", num_groups=x.shape[1]),
+        lambda h, q, i, k: T.tanh((h @ q[:, :6]).reshape((2, x.shape[0], 3, 2))[:, :, 1]),
+    ]
+    form = b.pick(forms)
+    y = b.apply(lambda p, q, *ints: form(T.stack([p, -p / 2]), q / 8, *ints), x, w, rows, labels, rounds=True)
+    return _with_slope(b, y, x, w)
+
+
 def changed_rows(b, cell):
     """The next value of a table, after a step along a function of the gradient of some of its rows."""
     axis = b.axis(cell)
@@ -144,4 +191,4 @@ def changed_rows(b, cell):
     return b.apply(step, cell, first, second, rounds=True)
 
 
-STEPS = [chain, one_hot, part, end_of_sort, masked, nested_slopes]
+STEPS = [chain, one_hot, part, end_of_sort, masked, nested_slopes, layer]
