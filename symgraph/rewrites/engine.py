@@ -75,7 +75,10 @@ def run(
             stack.pop()
         elif variable in pending:
             key, replacement = pending.pop(variable)
-            final[variable] = merged[key] = final[replacement]
+            if replacement in final:
+                final[variable] = merged[key] = final[replacement]
+            else:  # it has led back here, as one that reads this node's length does, so the node stays
+                final[variable] = merged[key] = variable.with_inputs(tuple(final[x] for x in variable.inputs))
         elif missing := [(x, steps) for x in reversed(variable.inputs) if x not in final]:
             stack += missing
         else:

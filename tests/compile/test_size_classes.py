@@ -46,5 +46,5 @@ def test_a_usual_length_or_small_weights_keep_one_variant(columns, axes):
 def test_predict_plans_for_each_batch():
     net = nn.Dense(512, 512, dtype="float32")
     assert_same(net.predict(ROWS[:100])[:1], net.predict(ROWS[:1]), slack=4)
-    ((run, _),) = net._predictors.values()
+    ((_, run, _),) = net._predictors.values()
     assert run.stats.variants == 2
