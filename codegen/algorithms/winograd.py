@@ -7,7 +7,8 @@ transposed transform of those matmuls gives the third tensor.
 
 With tiles of two, a product joins a result only with pixels of its own window, so no pixel disturbs a result
 that does not read it. Larger tiles would lose that. The taps of one window do mix, so a part is done again by
-the direct sum if it meets a weight of zero, or gives a number that is not finite.
+the direct sum if it meets a weight of zero, gives a number that is not finite, or gives gradients of taps
+that are mostly rounding error.
 
 This module holds the products, and divides the work into parts. A shared routine runs each part.
 """
@@ -128,6 +129,8 @@ class Winograd(Algorithm):
 
     def pays(self, heuristics: Heuristics) -> bool:
         """Whether it is clearly faster than the direct sum."""
+        if self.gives == FILTERS and min(self.window) == 1:
+            return False  # each small tap would be a whole row or column, so most parts would be done again
         pairs, tiles = self.channels * self.outputs, estimate(self.tiles)
         direct = estimate(self.batch * volume((*self.counts, *self.window))) * pairs
         transformed = (self.channels + self.outputs) * tiles + pairs

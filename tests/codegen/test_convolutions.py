@@ -111,6 +111,55 @@ def test_winograd_keeps_pixels_out_of_results_that_do_not_weigh_them(rng, monkey
         assert not slopes[at].any()
 
 
+def filter_gradient(x, w, g):
+    return all_three(border_mode=1, filter_flip=False)(x, w, g)[2]
+
+
+def assert_each_tap_is_accurate(f, x, w, g):
+    """The error is a few ulp of the sum of the tap's own terms, which are all positive."""
+    expected = run(filter_gradient, *(a.astype("float64") for a in (x, w, g)), mode="numpy")
+    np.testing.assert_allclose(f(x, w, g), expected, rtol=2e-6, atol=0)
+
+
+def test_winograd_keeps_outliers_out_of_the_gradients_of_taps_that_miss_them(rng, monkeypatch):
+    tune(monkeypatch, **SMALL_WINOGRAD)
+    x, w, g = map(np.abs, operands(rng, (2, 19, 6, 6), (16, 19, 3, 3), border_mode=1))
+    f = compiled(filter_gradient, x, w, g)
+    for which, scale in [(0, 1e4), (0, 1e8), (2, 1e4), (2, 1e8)]:
+        for row, column in [(0, 0), (5, 5), (0, 3), (2, 5)]:
+            changed = [x.copy(), w, g.copy()]
+            changed[which][1, :, row, column] *= scale
+            assert_each_tap_is_accurate(f, *changed)
+    corners = x.copy()
+    corners[0, 18, [0, 5], [0, 5]] = 1e8  # only two taps of a window miss both
+    assert_each_tap_is_accurate(f, corners, w, g)
+    x[0, 0, 2, 2], g[0, :, 2, 2] = 1e8, 0  # only one misses this
+    assert_each_tap_is_accurate(f, x, w, g)
+    assert winograd_calls(f) == 1
+
+
+@pytest.mark.parametrize("height", [1, 2])
+def test_winograd_gives_no_gradient_to_taps_that_meet_only_padding_or_zeros(height, rng, monkeypatch):
+    tune(monkeypatch, **SMALL_WINOGRAD)
+    x, w, g = map(np.abs, operands(rng, (2, 16, height, 12), (16, 16, 3, 3), border_mode=1))
+    x[:, :, :-1] = 0
+    f = compiled(filter_gradient, x, w, g)
+    assert_each_tap_is_accurate(f, x, w, g)
+    assert winograd_calls(f) == 1 and not f(x, w, g)[:, :, 0].any()
+
+
+def test_ordinary_gradients_of_filters_are_not_done_again(rng, monkeypatch):
+    tune(monkeypatch, min_winograd_work=0)
+    x, w, g = operands(rng, (2, 64, 12, 12), (64, 64, 3, 3), border_mode=1)  # one block
+    f = compiled(filter_gradient, x, w, g)
+    rectified, masked = np.maximum(x, 0), g * (rng.random(g.shape) < 0.5)
+    rectified[:, 1] = masked[:, 2] = 0  # dead units
+    for image, slopes in [(x, g), (rectified, masked)]:
+        poisoned = image.copy()
+        poisoned[:, 0] = np.nan  # so the block takes the plain sum, which rounds differently
+        assert np.mean(f(image, w, slopes)[:, 1:] != f(poisoned, w, slopes)[:, 1:]) > 0.5
+
+
 def test_winograd_takes_symbolic_sizes(rng, monkeypatch):
     tune(monkeypatch, **SMALL_WINOGRAD)
     build, x, w, g = all_three(border_mode=1), T.ftensor4(), T.ftensor4(), T.ftensor4()

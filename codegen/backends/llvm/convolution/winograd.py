@@ -4,8 +4,8 @@ One driver serves every shape. It is given the microkernel, and a small routine 
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import NamedTuple, TypeAlias
 
 from symgraph_codegen.algorithms.winograd import (
@@ -31,6 +31,9 @@ _TENSORS = ("image", "filters", "result")
 _ARRAYS = (*_TENSORS, *(f"{x}_planes" for x in _TENSORS), "taps")
 _ROUTINES = (*(f"transform_{x}" for x in _TENSORS), "matmul", "pack", "transpose")
 _TYPICAL_ROWS = 48
+# Below these fractions of its window's largest product, a tap's gradient is small, or tiny.
+_SMALL, _TINY = 2.0**-10, 2.0**-15
+_TAPS_PER_TINY, _SPARE_TINY = 4096, 4  # a block may have this many tiny taps, well above what chance gives
 _Words: TypeAlias = tuple[Value | int, ...]
 _RIGHT, _LEFT, _WANTED = range(3)  # the order in which a block visits the tensors
 
@@ -324,7 +327,7 @@ def _define_transform(
             for _ in products[1:]:
                 planes.append(b.element(planes[-1], block.plane_pitch, FLOAT32))
 
-            fault = zeros  # NaN in the lanes that have one
+            fault = zeros  # NaN in the lanes that have one, and 1 in those that have a tiny tap
             if is_wanted:
                 loaded = {
                     at: b.load(plane, FLOAT32, lanes) for at, plane in zip(products, planes, strict=True)
@@ -335,6 +338,8 @@ def _define_transform(
                     old = b.load(target, FLOAT32, lanes, inside) if role == IMAGE else None
                     b.store(target, b.op("fadd", old, value) if old else value, inside)
                 fault = b.op("fmul", _weighted_sum(b, [(1, x) for x in values.values()]), zeros)
+                if role == FILTERS:
+                    fault = b.op("fadd", fault, _cancellation(b, values, loaded.values()))
             else:
                 positions = itertools.product(*map(_transposed, axes))
                 loaded = {at: b.load(place(window, at), FLOAT32, lanes, inside) for at in positions}
@@ -351,7 +356,41 @@ def _define_transform(
                     b.op("fadd", column.carried[0], b.select(inside, fault, zeros) if inside else fault)
                 ]
         row.carried = column.carried
-    b.ret(b.convert("zext", b.any(b.compare(row.carried[0], "uno", zeros)), INT64))
+    if is_wanted and role == FILTERS:
+        taps = b.mul(b.mul(block.rows, block.columns), len(values))
+        most = b.convert("sitofp", b.add(b.op("udiv", taps, _TAPS_PER_TINY), _SPARE_TINY), FLOAT32)
+        total = _weighted_sum(b, [(1, b.lane(row.carried[0], n)) for n in range(lanes)])
+        has_failed = b.compare(total, "ugt", most)  # or is NaN
+    else:
+        has_failed = b.any(b.compare(row.carried[0], "uno", zeros))
+    b.ret(b.convert("zext", has_failed, INT64))
+
+
+def _cancellation(b: Builder, taps: Mapping[tuple[int, ...], Value], products: Iterable[Value]) -> Value:
+    """NaN for a window with a row or column of small taps, or two tiny ones. 1 for one tiny tap, else 0.
+
+    Taps that miss an outlier, or meet only zeros, are the difference of much larger products. So is one tap
+    here and there in any data, which is why single ones are only counted.
+    """
+
+    def smaller(x: Value, y: Value) -> Value:
+        return b.select(b.compare(x, "olt", y), x, y)
+
+    def larger(x: Value, y: Value) -> Value:
+        return b.select(b.compare(x, "ogt", y), x, y)
+
+    magnitude = partial(b.intrinsic, "fabs")
+    scale, sizes = reduce(larger, map(magnitude, products)), {at: magnitude(x) for at, x in taps.items()}
+    lines = sorted({line for at in sizes for line in enumerate(at)})
+    peaks = [reduce(larger, (x for at, x in sizes.items() if at[axis] == n)) for axis, n in lines]
+    least = second_least = scale
+    for size in sizes.values():
+        least, second_least = smaller(least, size), smaller(second_least, larger(least, size))
+    small, tiny = (b.op("fmul", scale, constant(fraction, FLOAT32)) for fraction in (_SMALL, _TINY))
+    has_small_line = b.compare(reduce(smaller, peaks), "olt", small)
+    is_spoiled = b.op("or", has_small_line, b.compare(second_least, "olt", tiny))
+    count = b.select(b.compare(least, "olt", tiny), constant(1, FLOAT32), constant(0, FLOAT32))
+    return b.select(is_spoiled, constant(float("nan"), FLOAT32), count)
 
 
 def _transposed(combinations: Sequence[Combination]) -> dict[int, Combination]:
