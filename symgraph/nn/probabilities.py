@@ -110,7 +110,8 @@ def _combined(node: Variable, inputs: list[Range]) -> Range:
         case "Minimum", [x, y]:
             return Range(min(x.low, y.low), min(x.high, y.high), sources)
         case "Switch" | "IfElse", [_, *branches]:  # a constant branch only fills what is masked out
-            return _union([x for x in branches if x.sources] or branches)
+            visible = [x for x in branches if x.high > -math.inf]  # a maximum never picks a border of -inf
+            return _union([x for x in branches if x.sources] or visible or branches)
         case "Concatenate", _:
             return _union(inputs)
         case "Scatter", [start, values, *_] if min(start.low, values.low) >= 0:

@@ -64,7 +64,7 @@ def test_the_callers_threads_get_the_work(training):
     assert_bits(
         [*library(*batch(5000), threads=3, parallel_for=parallel_for), library.state], [*expected, after]
     )
-    assert set(counts) == {3}
+    assert max(counts) == 3  # a kernel with fewer chunks asks for fewer
 
 
 def test_a_failed_check_gives_its_message_and_changes_nothing(training):

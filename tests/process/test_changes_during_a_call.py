@@ -44,7 +44,7 @@ def test_no_way_out_of_a_call_keeps_a_reference(check_memory):
     w, i, n = sg.shared(np.ones(4)), T.lscalar(), T.lscalar()
     invert = sg.array_op(lambda a: np.array(1 / int(a)), dtype="float64")
     with sg.config.change_flags(check_memory=check_memory):
-        scratch = sg.function([i, n], w[i] + invert(i) + T.sort(T.arange(n))[0])
+        scratch = sg.function([i, n], w[i] + invert(i) + T.sort(T.arange(n))[n // 2])
         output = sg.function([n], T.arange(n) + w[0])
     scratch(1, 1), output(1)
     before = sys.getrefcount(w.storage.array)

@@ -57,7 +57,7 @@ def test_a_dropped_function_leaves_under_60_kb():
 
 def test_impossible_scratch_is_a_memory_error_that_changes_nothing():
     n, count = T.lscalar(), sg.shared(0)
-    f = sg.function([n], T.sort(T.arange(n))[-1], updates={count: count + 1})
+    f = sg.function([n], T.sort(T.arange(n))[n - 1], updates={count: count + 1})
     assert f(3) == 2
     for size in (2**47, 2**62):
         with pytest.raises(MemoryError):

@@ -116,6 +116,8 @@ EXAMPLES = {
     "log_of_quotient": [T.log(x / y)],
     "expand_softmax": [softmax.Softmax((0,))(v), softmax.LogSoftmax((0,))(v)],
     "expand_logsumexp": [T.logsumexp(v)],
+    "repeated_choice": [T.switch(larger := x > y, T.switch(larger, x, 0), y)],
+    "redundant_logic": [larger & larger, larger | larger, larger & True, larger | False, larger & False],
 }
 RULES = {
     name: rule

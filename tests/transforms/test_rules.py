@@ -107,9 +107,8 @@ def test_each_public_function(name, rng):
 def kinds_of_op():
     kinds = [x for x in Op.constructors.values() if isinstance(x, type) and issubclass(x, Op)]
     kinds = [x for x in kinds if x.__module__.startswith("symgraph.") and "compat" not in x.__module__]
-    kinds = [
-        x for x in kinds if x.__name__ != "Distinct"
-    ]  # it is evaluated at once, and is in no user's graph
+    # These are evaluated at once, and are in no user's graph.
+    kinds = [x for x in kinds if x.__name__ not in ("Distinct", "Columns")]
     return [kind for kind in kinds if kind.compute is not Op.compute or kind.evaluate is not Op.evaluate]
 
 
