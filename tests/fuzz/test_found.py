@@ -91,3 +91,10 @@ def test_a_gather_of_no_elements_reads_no_memory(dtype):
         assert [y.shape for y in found] == [(0,), (2, 0)]
         found = f(np.eye(3), np.array([0, 0], dtype), np.ones(2, dtype))
         assert [y.tolist() for y in found] == [[2, 2], [[2, 2], [2, 2]]]
+
+
+def test_many_results_may_each_read_one_value_in_a_branch():
+    x, i = T.dvector(), T.lscalar()
+    item = x[i]
+    f = sg.function([x, i], [sg.ifelse(i < k, item, x.sum()) for k in range(20)])
+    assert f([1.0, 2.0], 1) == [3, 3, *[2] * 18]

@@ -52,7 +52,8 @@ def with_shared_checks_lazy(graph: Graph) -> list[Variable] | None:
 
 def _branches_reading(graph: Graph) -> dict[Variable, list[Branch]]:
     """For each variable, branches of which one must be taken for it to be read. None lies inside another."""
-    found = {x: [Branch()] for x in graph.results}
+    root = Branch()  # one for all results, so that any two branches have a common one
+    found = {x: [root] for x in graph.results}
     for x in (x for x in reversed(graph.order) if x in found):
         for position, y in enumerate(inputs_read(x)):
             for branch in found[x]:
