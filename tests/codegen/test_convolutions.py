@@ -148,6 +148,16 @@ def test_winograd_gives_no_gradient_to_taps_that_meet_only_padding_or_zeros(heig
     assert winograd_calls(f) == 1 and not f(x, w, g)[:, :, 0].any()
 
 
+def test_the_gradient_of_filters_on_sparse_data_is_accurate(rng, monkeypatch):
+    tune(monkeypatch, **SMALL_WINOGRAD)
+    x, w, g = map(np.abs, operands(rng, (2, 19, 6, 6), (16, 19, 3, 3), border_mode=1))
+    f = compiled(filter_gradient, x, w, g)
+    for in_image, in_result in [(0.01, 1), (1, 0.01), (0.1, 0.1), (0, 1)]:
+        assert_each_tap_is_accurate(
+            f, x * (rng.random(x.shape) < in_image), w, g * (rng.random(g.shape) < in_result)
+        )
+
+
 def test_ordinary_gradients_of_filters_are_not_done_again(rng, monkeypatch):
     tune(monkeypatch, min_winograd_work=0)
     x, w, g = operands(rng, (2, 64, 12, 12), (64, 64, 3, 3), border_mode=1)  # one block

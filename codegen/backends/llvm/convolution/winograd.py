@@ -34,6 +34,8 @@ _TYPICAL_ROWS = 48
 # Below these fractions of its window's largest product, a tap's gradient is small, or tiny.
 _SMALL, _TINY = 2.0**-10, 2.0**-15
 _TAPS_PER_TINY, _SPARE_TINY = 4096, 4  # a block may have this many tiny taps, well above what chance gives
+_FEWEST_TERMS = 4  # that are not zero, for the average tap's gradient. With fewer, many taps have none.
+_SAMPLE_STEP = 3  # tiles
 _Words: TypeAlias = tuple[Value | int, ...]
 _RIGHT, _LEFT, _WANTED = range(3)  # the order in which a block visits the tensors
 
@@ -95,7 +97,8 @@ class _Block(NamedTuple):
 class _Driver:
     """Takes a block of tiles at a time, and within that, a slab of the channels that are summed over.
 
-    The second attempt is the direct sum. Its tiles are single results, and it has a plane for each tap.
+    The second attempt is the direct sum. Its tiles are single results, and it has a plane for each tap. Those
+    planes lie side by side along the channels, so one matmul covers them all.
     """
 
     def __init__(self, module: Module) -> None:
@@ -107,7 +110,7 @@ class _Driver:
         self.part = Part(*(self.given[name] for name in Part._fields))
         self.gives = [b.compare(self.given["gives"], "eq", role) for role in range(3)]
         self.taps = b.mul(self.given["window_height"], self.given["window_width"])
-        self.failed = b.alloca(1)
+        self.failed, self.terms = b.alloca(1), b.alloca(1)
         self.corners = Offsets(b, [constant(1)] * 6, 1, MOST_ROWS)
 
     def emit(self) -> None:
@@ -115,6 +118,10 @@ class _Driver:
         depth = self._choose(gives, part.outputs, 1, part.channels)
         slab_depth = self._choose(gives, part.output_block, 1, part.channel_block)
         has_one_slab = b.all(b.compare(depth, "sle", slab_depth), b.negate(gives[FILTERS]))
+        # The direct sum has fewer planes, so they can be longer.
+        direct_block = b.op("udiv", b.mul(part.tile_block, self.given["products"]), self.taps)
+        direct_block = b.min(b.op("and", direct_block, -2), MOST_ROWS)
+        b.store(self.terms, b.sub(part.stop_direct_tile, part.first_direct_tile))
         with b.loop(0, 2) as attempt:
             self.is_direct, self.side = b.compare(attempt.counter, "eq", 1), b.sub(2, attempt.counter)
             self.panel = b.select(self.is_direct, 0, self.given["panel"])
@@ -123,8 +130,11 @@ class _Driver:
             first = b.select(self.is_direct, part.first_direct_tile, part.first_tile)
             stop = b.select(self.is_direct, part.stop_direct_tile, part.stop_tile)
             # The blocks have like lengths. A sum over no tiles still has one, which writes its zeros.
-            count = b.max(b.sub(stop, first), 1)
-            length = b.op("and", b.add(self._ceiling(count, self._ceiling(count, part.tile_block)), 1), -2)
+            count, most = (
+                b.max(b.sub(stop, first), 1),
+                b.select(self.is_direct, direct_block, part.tile_block),
+            )
+            length = b.op("and", b.add(self._ceiling(count, self._ceiling(count, most)), 1), -2)
             with b.loop(first, b.add(first, count), length) as block:
                 self.first_tile, self.tiles = block.counter, b.min(b.sub(stop, block.counter), length)
                 earlier_tiles, later_tiles = b.sub(block.counter, first), b.sub(stop, block.counter)
@@ -154,7 +164,8 @@ class _Driver:
         steps = b.select(keeps_filters, _LEFT, _RIGHT), b.select(is_last, _WANTED + 1, _WANTED)
         with b.loop(*steps) as step:
             now = [b.compare(step.counter, "eq", x) for x in (_RIGHT, _LEFT, _WANTED)]
-            self._transform(self._flags(self._choose(now, *roles)), now)
+            is_sample = b.all(gives[FILTERS], b.compare(earlier, "eq", 0), b.negate(now[_WANTED]))
+            self._transform(self._flags(self._choose(now, *roles)), now, is_sample)
             with b.when(now[_LEFT]):
                 self._multiply([self._flags(role) for role in roles], earlier)
             step.stop = self._has_failed()
@@ -162,35 +173,40 @@ class _Driver:
     def _multiply(self, roles: Sequence[Sequence[Value]], earlier: Value) -> None:
         b, gives = self.b, self.gives
         right, left, result = map(self._planes, roles)
-        rows = b.select(gives[FILTERS], self.channels, self.tiles)
-        columns = b.select(gives[IMAGE], self.channels, self.outputs)
-        depth = self._choose(gives, self.outputs, self.tiles, self.channels)
+        channels = b.mul(self.channels, b.select(self.is_direct, self.taps, 1))
+        rows = b.select(gives[FILTERS], channels, self.tiles)
+        columns = b.select(gives[IMAGE], channels, self.outputs)
+        depth = self._choose(gives, self.outputs, self.tiles, channels)
         left_strides = b.select(gives[FILTERS], 1, left[2]), b.select(gives[FILTERS], left[2], 1)
         is_packed = b.compare(self.panel, "ne", 0)
         right_strides = b.select(is_packed, self.panel, right[2]), b.select(is_packed, depth, 1)
         pack = b.select(is_packed, NULL, self.given["pack"])
-        with b.loop(0, b.select(self.is_direct, self.taps, self.given["products"])) as plane:
+        with b.loop(0, b.select(self.is_direct, 1, self.given["products"])) as plane:
             c, x, y = (
                 b.element(at, b.mul(plane.counter, pitch), FLOAT32) for at, pitch, _ in (result, left, right)
             )
-            adds = b.op("or", earlier, b.select(b.compare(result[1], "eq", 0), plane.counter, 0))
             matrices = (c, result[2], 1, x, *left_strides, y, *right_strides)
-            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, pack, adds)
+            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, pack, earlier)
 
     def _planes(self, role: Sequence[Value]) -> tuple[Value, Value, Value]:
-        """A tensor's planes, their pitch, and that of their rows. Direct results have one plane."""
+        """A tensor's planes, their pitch, and that of their rows."""
         b, part, line = self.b, self.part, CACHE_LINE // FLOAT32.itemsize
         planes = self._choose(role, *(self.given[f"{x}_planes"] for x in _TENSORS))
-        pitch = self._choose(
-            role, part.image_pitch, part.filters_pitch, b.select(self.is_direct, 0, part.result_pitch)
+        pitch = self._choose(role, part.image_pitch, part.filters_pitch, part.result_pitch)
+        has_channels_last = self._has_channels_last(role)
+        columns = b.select(has_channels_last, part.channel_block, part.output_block)
+        row_pitch = b.op("and", b.add(columns, line - 1), -line)
+        direct_pitch = b.mul(self.channels, b.select(has_channels_last, 1, row_pitch))
+        return (
+            planes,
+            b.select(self.is_direct, direct_pitch, pitch),
+            b.select(b.all(self.is_direct, has_channels_last), b.mul(self.taps, self.channels), row_pitch),
         )
-        columns = b.select(self._has_channels_last(role), part.channel_block, part.output_block)
-        return planes, pitch, b.op("and", b.add(columns, line - 1), -line)
 
     def _has_channels_last(self, role: Sequence[Value]) -> Value:
         return self.b.op("or", role[IMAGE], self.b.all(role[FILTERS], self.gives[IMAGE]))
 
-    def _transform(self, role: Sequence[Value], step: Sequence[Value]) -> None:
+    def _transform(self, role: Sequence[Value], step: Sequence[Value], is_sample: Value) -> None:
         b, is_wanted = self.b, step[_WANTED]
         block = self._block(role, b.select(step[_RIGHT], self.panel, 0))
         with b.when(b.all(role[FILTERS], b.negate(is_wanted))):
@@ -200,8 +216,29 @@ class _Driver:
         with b.when(b.negate(self.is_direct)):
             routine = self._choose(role, *(self.given[f"transform_{x}"] for x in _TENSORS))
             b.store(self.failed, b.call(routine, INT64, *block))
+            with b.when(is_sample):
+                self._fail_if_sparse(block, role)
         with b.when(b.all(role[FILTERS], is_wanted)):
             self._move_filters(to_taps=False)
+
+    def _fail_if_sparse(self, block: _Block, role: Sequence[Value]) -> None:
+        """Sparse data would fail the test of the filters' gradient, but only once all the work is done.
+
+        So the first block of each operand estimates how many terms are not zero, from a sample of pixels.
+        """
+        b = self.b
+        i, j = (b.op("lshr", self.given[f"window_{x}"], 1) for x in ("height", "width"))
+        middle = b.select(role[IMAGE], b.add(b.mul(i, block.down), b.mul(j, block.across)), 0)
+        with b.loop(0, block.rows, _SAMPLE_STEP, [constant(0)], is_opaque=True) as row:
+            pixel = b.element(block.tensor, b.add(b.item(block.corners, row.counter), middle), FLOAT32)
+            with b.loop(0, block.columns, 1, row.carried, is_opaque=True) as column:
+                is_term = b.compare(b.item(pixel, column.counter, FLOAT32), "une", 0)
+                column.carried = [b.add(column.carried[0], b.convert("zext", is_term, INT64))]
+            row.carried = column.carried
+        seen = b.max(b.mul(self._ceiling(block.rows, constant(_SAMPLE_STEP)), block.columns), 1)
+        terms = b.op("udiv", b.mul(b.load(self.terms), row.carried[0]), seen)
+        b.store(self.terms, terms)
+        b.store(self.failed, b.convert("zext", b.compare(terms, "slt", _FEWEST_TERMS), INT64))
 
     def _block(self, role: Sequence[Value], panel: Value) -> _Block:
         b, part, given = self.b, self.part, self.given
@@ -263,19 +300,36 @@ class _Driver:
     def _copy(self, block: _Block, role: Sequence[Value], is_wanted: Value) -> None:
         """The direct sum's transform: each element of a window goes to its own plane, or comes from it."""
         b, lanes, adds = self.b, self.b.target.lanes(FLOAT32), self.b.all(is_wanted, role[IMAGE])
-        with b.loop(0, b.select(role[RESULT], 1, self.taps)) as tap, b.loop(0, block.rows) as row:
-            i, j = (b.op(x, tap.counter, self.given["window_width"]) for x in ("udiv", "urem"))
-            offset = b.add(
-                b.item(block.corners, row.counter), b.add(b.mul(i, block.down), b.mul(j, block.across))
-            )
-            own = b.add(b.mul(tap.counter, block.plane_pitch), b.mul(row.counter, block.row_pitch))
-            ends = b.element(block.planes, own, FLOAT32), b.element(block.tensor, offset, FLOAT32)
-            sides = b.select(is_wanted, *ends), b.select(is_wanted, *ends[::-1])
-            with b.loop(0, block.columns, lanes) as column:
-                source, target = (b.element(x, column.counter, FLOAT32) for x in sides)
-                inside = b.first_lanes(count := b.sub(block.columns, column.counter), lanes)
-                new, old = (b.load(x, FLOAT32, lanes, inside) for x in (source, target))
-                store_first_lanes(b, [target], [b.select(adds, b.op("fadd", old, new), new)], count)
+        height, width = (b.select(role[RESULT], 1, self.given[f"window_{x}"]) for x in ("height", "width"))
+        # Where the pixels of a window's row are adjacent, as they are in the planes, they are one run.
+        is_run = b.all(*(b.compare(x, "eq", block.columns) for x in (block.across, block.plane_pitch)))
+        run = b.select(is_run, width, 1)
+        count = b.mul(run, block.columns)
+        whole = b.op("and", count, -lanes)
+        inside = b.first_lanes(b.sub(count, whole), lanes)
+
+        def move(sides: Sequence[Value], column: Value, mask: Value | None, is_added: bool) -> None:
+            source, target = (b.element(x, column, FLOAT32) for x in sides)
+            new = b.load(source, FLOAT32, lanes, mask)
+            if is_added:
+                new = b.select(adds, b.op("fadd", b.load(target, FLOAT32, lanes, mask), new), new)
+            b.store(target, new, mask)
+
+        with (
+            b.loop(0, block.rows, is_opaque=True) as row,
+            b.loop(0, height, is_opaque=True) as i,
+            b.loop(0, width, run, is_opaque=True) as j,
+        ):
+            offset = b.add(b.mul(i.counter, block.down), b.mul(j.counter, block.across))
+            tensor = b.element(block.tensor, b.add(b.item(block.corners, row.counter), offset), FLOAT32)
+            own = b.mul(b.add(b.mul(i.counter, width), j.counter), block.plane_pitch)
+            plane = b.element(block.planes, b.add(own, b.mul(row.counter, block.row_pitch)), FLOAT32)
+            sides = b.select(is_wanted, plane, tensor), b.select(is_wanted, tensor, plane)
+            for is_added, applies in ((True, adds), (False, b.negate(adds))):
+                with b.loop(0, b.select(applies, whole, 0), lanes) as column:
+                    move(sides, column.counter, None, is_added)
+            with b.when(b.compare(whole, "slt", count)):
+                move(sides, whole, inside, is_added=True)
 
     def _clear_image(self) -> None:
         b, part, lanes = self.b, self.part, self.b.target.lanes(FLOAT32)
