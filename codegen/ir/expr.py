@@ -43,9 +43,9 @@ class Expr:
         self.op, self.dtype, self.args, self.source, self.at = op, dtype, args, source, at
         self.children: tuple[Expr, ...] = args + sizes.lookups_in(at) if at else args
         free = sizes.NO_INDICES
-        for other in [arg.free for arg in args] + [sizes.free_in(size) for size in at]:
-            if not other <= free:
-                free = other if free <= other else free | other
+        for part in args + at:
+            if not isinstance(part, int) and not part.free <= free:
+                free = part.free if free <= part.free else free | part.free
         self.free: frozenset[Index] = free
 
     @property
@@ -228,19 +228,22 @@ def fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
 def postorder(roots: Iterable[Expr], skip: Container[Expr] = ()) -> list[Expr]:
     """Each distinct subexpression, children first. The search does not enter those in `skip`."""
     order: list[Expr] = []
-    entered: dict[Expr, bool] = {}
-    stack = list(roots)[::-1]
-    while stack:
-        expr = stack[-1]
-        finished = entered.get(expr)
-        if finished is None and expr not in skip:
-            entered[expr] = False
-            stack.extend(expr.children[::-1])
-            continue
-        stack.pop()
-        if finished is False:
-            entered[expr] = True
-            order.append(expr)
+    seen: set[Expr] = set()
+    path: list[Expr] = []
+    pending = [iter(roots)]  # what is left of the roots, and of the children of each expression on the path
+    while pending:
+        for expr in pending[-1]:
+            if expr not in seen and expr not in skip:
+                seen.add(expr)
+                if expr.children:
+                    path.append(expr)
+                    pending.append(iter(expr.children))
+                    break
+                order.append(expr)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 
@@ -268,6 +271,8 @@ class Rewriter:
         results = self.results
         if not (self.indices or self.on_load or results):
             return root
+        if root in results:
+            return results[root]
         for expr in postorder([root], results):
             new = expr
             if expr.args or expr.at:
@@ -279,12 +284,11 @@ class Rewriter:
         return results[root]
 
     def sizes(self, at: Sequence[Size]) -> tuple[Size, ...]:
-        return tuple(
-            size
-            if isinstance(size, int) or (not size.lookups and size.free.isdisjoint(self.indices))
-            else sizes.replace(size, self._atom)
-            for size in at
-        )
+        found = list(at)
+        for n, size in enumerate(at):
+            if not isinstance(size, int) and (size.lookups or not size.free.isdisjoint(self.indices)):
+                found[n] = sizes.replace(size, self._atom)
+        return tuple(found)
 
     def _atom(self, atom: Atom) -> Size:
         if isinstance(atom, Lookup):

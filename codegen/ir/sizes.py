@@ -53,7 +53,7 @@ class Poly:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return 0 if other is self else self + -other
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -170,8 +170,10 @@ def terms_of(size: Size) -> dict[Monomial, int]:
 
 def from_terms(terms: dict[Monomial, int]) -> Size:
     kept = (terms if all(terms.values()) else {m: c for m, c in terms.items() if c}).items()
-    if len(kept) <= 1:
-        monomial, coefficient = next(iter(kept), ((), 0))
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        ((monomial, coefficient),) = kept
         if not monomial:
             return coefficient
         if len(monomial) == coefficient == 1:
@@ -191,8 +193,11 @@ def free_in(size: Size) -> frozenset[Index]:
 
 
 def lookups_in(sizes: Iterable[Size]) -> tuple[Any, ...]:
-    found = {id(expr): expr for size in sizes if isinstance(size, Poly) for expr in size.lookups}
-    return tuple(found.values())
+    found: list[Any] = []
+    for size in sizes:
+        if isinstance(size, Poly):
+            found += size.lookups
+    return tuple(dict.fromkeys(found)) if found else ()
 
 
 def atoms(size: Size) -> tuple[Atom, ...]:
@@ -336,10 +341,12 @@ def estimate(size: Size) -> int:
 
 def stride(size: Size, along: Index) -> Size | None:
     """How much `size` grows with each step of `along`, or None if that is not constant."""
-    if along not in free_in(size):
+    if size is along:
+        return 1
+    if isinstance(size, int) or along not in size.free:
         return 0
     terms: dict[Monomial, int] = {}
-    for monomial, coefficient in terms_of(size).items():
+    for monomial, coefficient in size.terms.items():
         if len(monomial) == 1:  # the usual case
             if monomial[0] is along:
                 terms[()] = coefficient

@@ -6,7 +6,7 @@ are named by their positions in the profile, and a set of loops is a bit mask of
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum
+from enum import StrEnum
 from functools import lru_cache
 from itertools import pairwise
 from math import inf, prod
@@ -30,7 +30,7 @@ _INTERLEAVED_VECTORS = 16  # in a loop that takes two at once, so that its tail 
 _FAR_STEP = 1024  # bytes. A walk with longer steps starts a new stream for the prefetcher at each one.
 
 
-class Kind(Enum):
+class Kind(StrEnum):  # a plain Enum hashes in Python, and a profile is a key
     LOAD = "load"
     STORE = "store"
     COMBINE = "combine"  # a reduction or a scatter
@@ -79,7 +79,8 @@ def lanes_for(exprs: Iterable[Expr], target: Target) -> int:
 
 
 def steps_of(offset: Size, loops: Sequence[Index]) -> Steps:
-    return tuple(None if (step := stride(offset, loop)) is None else estimate(step) for loop in loops)
+    steps = [stride(offset, loop) for loop in loops]
+    return tuple([step if step is None or isinstance(step, int) else estimate(step) for step in steps])
 
 
 def operations_of(exprs: Iterable[Expr], loops: Sequence[Index]) -> tuple[Operations, ...]:

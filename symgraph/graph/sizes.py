@@ -147,6 +147,9 @@ class Sizes:
     def broadcast(self, shapes: Sequence[Dims], problem: str) -> Dims:
         result: Dims = ()
         for shape in shapes:
+            if not result or not shape or shape == result:  # the usual cases, which require nothing
+                result = result or tuple(shape)
+                continue
             rank = max(len(result), len(shape))
             pairs = zip(padded(result, rank), padded(shape, rank), strict=True)
             result = tuple(self._broadcast_axis(a, b, problem) for a, b in pairs)

@@ -1,6 +1,7 @@
 """Walking and copying graphs. Nothing here recurses, so depth is no limit."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from symgraph.graph.sizes import Dims, Operand, Sizes
@@ -18,21 +19,26 @@ from symgraph.graph.variable import (
 def toposort(
     outputs: Iterable[Variable],
     stop: Container[Variable] = (),
-    inputs_of: Callable[[Variable], Sequence[Variable]] = lambda variable: variable.inputs,
+    inputs_of: Callable[[Variable], Sequence[Variable]] = attrgetter("inputs"),
 ) -> list[Variable]:
     """Every ancestor of `outputs`, inputs first. Variables in `stop` are listed but not entered."""
     order: list[Variable] = []
     seen: set[Variable] = set()
-    stack = [(variable, False) for variable in reversed(list(outputs))]
-    while stack:
-        variable, finished = stack.pop()
-        if finished:
-            order.append(variable)
-        elif variable not in seen:
-            seen.add(variable)
-            stack.append((variable, True))
-            if variable not in stop:
-                stack.extend([(x, False) for x in reversed(inputs_of(variable)) if x not in seen])
+    path: list[Variable] = []
+    pending = [iter(outputs)]  # what is left of the outputs, and of the inputs of each variable on the path
+    while pending:
+        for variable in pending[-1]:
+            if variable not in seen:
+                seen.add(variable)
+                if variable not in stop and (inputs := inputs_of(variable)):
+                    path.append(variable)
+                    pending.append(iter(inputs))
+                    break
+                order.append(variable)
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
     return order
 
 

@@ -6,6 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import lru_cache
+from operator import is_
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transform
 
 import numpy as np
@@ -27,6 +29,7 @@ COMPLEX = ("complex64", "complex128")
 INEXACT = (*FLOATS, *COMPLEX)  # the dtypes that have gradients
 DTYPES = ("bool", *INTEGERS, *INEXACT)
 MAX_RANK = 32
+_NAMES = {np.dtype(name): name for name in DTYPES}  # NumPy takes microseconds to spell one
 
 
 def dtype_name(dtype: Any) -> str:
@@ -36,7 +39,7 @@ def dtype_name(dtype: Any) -> str:
             return str(dtype)
         if dtype in (None, "floatX"):
             return default_float()
-    name: str = np.dtype(dtype).name
+    name: str = _NAMES.get(found := np.dtype(dtype)) or found.name
     if name not in DTYPES:
         raise TypeError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
     return name
@@ -92,6 +95,17 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+@lru_cache(maxsize=1024)
+def _result_type(dtype: str, shape: Dims, weak: bool) -> TensorType:
+    """A graph has few distinct types, and checking one costs as much as the rest of building a node."""
+    return TensorType(dtype, shape=[None if size is UNKNOWN else size for size in shape], weak=weak)
+
+
+@lru_cache(maxsize=1024)
+def _operand_of(shape: tuple[int | None, ...]) -> Operand:
+    return Operand(tuple(UNKNOWN if size is None else size for size in shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -317,7 +331,7 @@ class Op:
                     raise RuleError(f"{self.name} takes no complex numbers like {{{position}}}", TypeError)
             shapes, weak = self.shapes(PLAIN, *operands), self.weak(*inputs)
             types = [
-                TensorType(dtype, shape=[None if size is UNKNOWN else size for size in shape], weak=weak)
+                _result_type(dtype_name(dtype), tuple(shape), weak)
                 for dtype, shape in zip(self.dtypes(*inputs), shapes, strict=True)
             ]
         except RuleError as error:
@@ -350,7 +364,9 @@ class Apply:
 
     def with_inputs(self, inputs: Sequence[Variable]) -> Apply:
         """The same op on other inputs, keeping the results' types and names, and the user's line."""
-        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+        if len(inputs) != len(self.inputs):
+            raise ValueError(f"{self.op.name} has {len(self.inputs)} inputs here, not {len(inputs)}")
+        if all(map(is_, inputs, self.inputs)):
             return self
         node = Apply(self.op, inputs, [y.type for y in self.outputs], self.origin)
         for new, old in zip(node.outputs, self.outputs, strict=True):
@@ -393,7 +409,7 @@ class Variable(Operators):
 
     @property
     def operand(self) -> Operand:
-        return Operand(tuple(UNKNOWN if size is None else size for size in self.type.shape))
+        return _operand_of(self.type.shape)
 
     def with_inputs(self, inputs: Sequence[Variable]) -> Variable:
         """The same result of the same op, on other inputs."""
@@ -429,7 +445,7 @@ class Constant(Variable):
 
     def __init__(self, data: Array, name: str | None = None, exact: complex | None = None) -> None:
         """`exact` is the Python number that a weak constant stands for. `data` must not be shared."""
-        super().__init__(TensorType(data.dtype, shape=data.shape, weak=exact is not None), name=name)
+        super().__init__(_result_type(dtype_name(data.dtype), data.shape, exact is not None), name=name)
         data.flags.writeable = False
         self.data, self.exact = data, exact
 

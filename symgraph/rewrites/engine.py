@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 import numpy as np
 
@@ -17,7 +17,7 @@ Rule = Callable[[Variable], Variable | None]
 _MAX_REWRITES_OF_A_NODE = 32
 
 
-class Phase(Enum):
+class Phase(IntEnum):  # a plain Enum hashes in Python, and rules are looked up by phase for every node
     SIMPLIFY = auto()
     STABILIZE = auto()  # `grad` applies these too, so that gradients are as stable as values
     DIFFERENTIATE = auto()  # for `grad` alone: the derivatives are equal, the values need not be
@@ -47,9 +47,10 @@ def apply_rules(node: Variable, phases: Sequence[Phase]) -> Variable | None:
     """The result of the first rule that matches `node`."""
     if node.op is None or node.dtype in COMPLEX:  # the rules are for real numbers
         return None
-    for phase in phases:
-        for rule in _RULES.get((phase, node.op.name), ()):
-            with inheriting(node.origin):
+    name = node.op.name
+    with inheriting(node.origin):
+        for phase in phases:
+            for rule in _RULES.get((phase, name), ()):
                 if (result := rule(node)) is not None:
                     assert node.type.admits(result.type.shape), f"{rule.__name__} changed the shape of {node}"
                     return result if result.dtype == node.dtype else convert(result, node.dtype)
@@ -82,7 +83,7 @@ def run(
         elif missing := [(x, steps) for x in reversed(variable.inputs) if x not in final]:
             stack += missing
         else:
-            inputs = tuple(final[x] for x in variable.inputs)
+            inputs = tuple([final[x] for x in variable.inputs])
             rebuilt = variable.with_inputs(inputs)
             if rebuilt.owner and len(rebuilt.owner.outputs) > 1:  # its results stay results of one node
                 rebuilt = owners.setdefault((variable.op, inputs), rebuilt.owner).outputs[variable.index]
@@ -110,8 +111,9 @@ def _key(out: Variable) -> Hashable:
 
 def _fold_constants(out: Variable) -> Variable | None:
     """`out` as a constant, if its inputs are. One larger than its inputs, like `zeros((9, 9))`, stays."""
-    constants = [x.data for x in out.inputs if isinstance(x, Constant)]
-    if out.op is None or not out.op.folds or len(constants) < len(out.inputs) or None in out.type.shape:
+    if out.op is None or not out.op.folds or None in out.type.shape:
+        return None
+    if len(constants := [x.data for x in out.inputs if isinstance(x, Constant)]) < len(out.inputs):
         return None
     if math.prod(out.operand.shape) > max((data.size for data in constants), default=0):
         return None

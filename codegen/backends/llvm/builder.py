@@ -3,13 +3,12 @@
 Values are in SSA form from the start, so the result goes to the back end with no optimisation pass.
 """
 
-from __future__ import annotations
-
 import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +21,7 @@ _TYPES = {dtype: f"i{dtype.bits}" for dtype in DTYPES}
 _TYPES |= {FLOAT16: "half", FLOAT32: "float", FLOAT64: "double", POINTER: "ptr", VOID: "void"}
 
 
+@cache
 def type_of(dtype: DType, lanes: int = 1) -> str:
     return _TYPES[dtype] if lanes == 1 else f"<{lanes} x {_TYPES[dtype]}>"
 
@@ -54,22 +54,36 @@ class Value(NamedTuple):
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
     def __str__(self) -> str:
-        return f"{self.type} {self.ref}"
+        return f"{type_of(self.dtype, self.lanes)} {self.ref}"
 
 
 def constant(number: float, dtype: DType = INT64) -> Value:
     if dtype.is_float:
-        with np.errstate(over="ignore"):
-            rounded = float(np.dtype(dtype.name).type(number))
-        return Value("0x" + struct.pack(">d", rounded).hex().upper(), dtype)
-    if dtype == BOOL:
-        return Value("true" if number else "false", dtype)
+        return _float_constant(struct.pack(">d", number), dtype)  # by its bits, since 0.0 == -0.0
+    return Value("true" if number else "false", dtype) if dtype == BOOL else _int_constant(int(number), dtype)
+
+
+@lru_cache(maxsize=1024)
+def _float_constant(bits: bytes, dtype: DType) -> Value:
+    with np.errstate(over="ignore"):
+        rounded = float(np.dtype(dtype.name).type(*struct.unpack(">d", bits)))
+    return Value("0x" + struct.pack(">d", rounded).hex().upper(), dtype)
+
+
+@lru_cache(maxsize=1024)
+def _int_constant(number: int, dtype: DType) -> Value:
     half = 1 << dtype.bits - 1
-    return Value(str((int(number) + half) % (2 * half) - half), dtype)
+    return Value(str((number + half) % (2 * half) - half), dtype)
 
 
 def sequence(numbers: Sequence[int], dtype: DType = INT32) -> Value:
-    return Value(f"<{', '.join(f'{_TYPES[dtype]} {n}' for n in numbers)}>", dtype, len(numbers))
+    kind = _TYPES[dtype]
+    return Value(f"<{', '.join([f'{kind} {n}' for n in numbers])}>", dtype, len(numbers))
+
+
+@cache
+def _constant_mask(count: int, lanes: int) -> Value:
+    return sequence([int(lane < count) for lane in range(lanes)], BOOL)
 
 
 NULL, TRUE, FALSE = Value("null", POINTER), constant(True, BOOL), constant(False, BOOL)
@@ -83,7 +97,7 @@ class Module:
         self.globals: list[str] = []
         self.attributes = ""  # for every function, besides the usual ones
 
-    def function(self, name: str, returns: DType, /, **parameters: DType) -> Builder:
+    def function(self, name: str, returns: DType, /, **parameters: DType) -> "Builder":
         self.functions[name] = Builder(self, name, returns, parameters)
         return self.functions[name]
 
@@ -131,11 +145,11 @@ class Module:
         return "\n".join([triple, *self.globals, *functions.values(), *declarations, attributes])
 
 
-@dataclass
 class Iteration:
-    counter: Value
-    carried: list[Value]  # assign the next values in the body; after the loop it holds the final ones
-    stop: Value | None = None  # assign a condition in the body to end the loop early
+    def __init__(self, counter: Value, carried: list[Value]) -> None:
+        self.counter = counter
+        self.carried = carried  # assign the next values in the body; after the loop it holds the final ones
+        self.stop: Value | None = None  # assign a condition in the body to end the loop early
 
 
 class Builder:
@@ -158,7 +172,7 @@ class Builder:
         self.block, self.count = "start", 0
 
     def __str__(self) -> str:
-        body = "\n".join(line for piece in self.pieces for line in piece)
+        body = "\n".join(chain(*self.pieces))
         # LLVM 22 aborts on some vector masks in `optnone` functions. Without AVX-512, it also reads 16 bytes
         # there to select one float.
         unsafe = " x i1>" if self.target.free_masks else r"float|double|<\d"
@@ -179,8 +193,9 @@ class Builder:
 
     def emit(self, instruction: str, dtype: DType, lanes: int = 1) -> Value:
         self.count += 1
-        self.lines.append(f"  %v{self.count} = {instruction}")
-        return Value(f"%v{self.count}", dtype, lanes)
+        ref = f"%v{self.count}"
+        self.lines.append(f"  {ref} = {instruction}")
+        return Value(ref, dtype, lanes)
 
     def do(self, instruction: str) -> None:
         self.lines.append(f"  {instruction}")
@@ -228,6 +243,8 @@ class Builder:
             a = constant(a, INT64 if isinstance(b, int) else b.dtype)
         if isinstance(b, int):
             b = constant(b, a.dtype)
+        if a.lanes == b.lanes:
+            return a, b
         lanes = max(a.lanes, b.lanes)
         return self.splat(a, lanes), self.splat(b, lanes)
 
@@ -317,9 +334,8 @@ class Builder:
         """
         if mask is None or pointer.lanes > 1 or not mask.is_constant or self.target.free_masks:
             return 0
-        return next(
-            (count for count in range(1, mask.lanes) if mask == self.first_lanes(count, mask.lanes)), 0
-        )
+        count = mask.ref.count("i1 1")
+        return count if count < mask.lanes and mask == _constant_mask(count, mask.lanes) else 0
 
     def prefetch(self, pointer: Value, level: int) -> None:
         """Start to read a line into this level of the cache. Any address is allowed."""
@@ -349,7 +365,7 @@ class Builder:
     def first_lanes(self, count: Value | int, lanes: int) -> Value:
         """The mask of the lanes below `count`, which is not negative."""
         if isinstance(count, int):
-            return sequence([int(lane < count) for lane in range(lanes)], BOOL)
+            return _constant_mask(min(count, lanes), lanes)
         count = self.min(count, lanes)
         if self.target.free_masks and lanes < 64:
             bits = self.emit(f"trunc {self.sub(self.op('shl', 1, count), 1)} to i{lanes}", INT64)
