@@ -88,14 +88,23 @@ def _rounder(dtype: DType) -> float:
     return 1.5 * float(2 ** _FORMATS[dtype].mantissa)
 
 
+def _in_low_bits(n: Expr, offset: int) -> Expr:
+    """An integer that ends in the bits of n + offset. Rounding `n` may have made it already."""
+    rounder = n.like(_rounder(n.dtype) + offset)
+    return _bits(n.args[0] if n.op == "sub" and n.args[1] is rounder else n + rounder)
+
+
+def _power_of_two(n: Expr, shift: int = 0) -> Expr:
+    """2**(n + shift) for an integral float n, if that is a normal number."""
+    form = _FORMATS[n.dtype]
+    return (_in_low_bits(n, form.bias + shift) << form.mantissa).bitcast(n.dtype)
+
+
 def ldexp(x: Expr, n: Expr) -> Expr:
     """x * 2**n for an integral float n, in two steps so that overflow and underflow round once."""
     form = _FORMATS[x.dtype]
     # The low bits of these two hold half of n with one bias, and all of it with two.
-    half, whole = (
-        _bits(fma(n, 0.5, _rounder(x.dtype) + form.bias)),
-        _bits(n + (_rounder(x.dtype) + 2 * form.bias)),
-    )
+    half, whole = _bits(fma(n, 0.5, _rounder(x.dtype) + form.bias)), _in_low_bits(n, 2 * form.bias)
     first, second = ((part << form.mantissa).bitcast(x.dtype) for part in (half, whole - half))
     return x * first * second
 
@@ -106,23 +115,60 @@ def _exponent_range(x: Expr, unit: float) -> Expr:
     return at_most(at_least(x, -(form.bias + form.mantissa + 2) * unit), (form.bias + 2) * unit)
 
 
-def _reduced(x: Expr) -> tuple[Expr, Expr]:
-    """n and r such that x = n ln 2 + r and |r| <= ln 2 / 2."""
+def _reduced(x: Expr, shift: int | None = None) -> tuple[Expr, Expr]:
+    """n and r such that x = n ln 2 + r and |r| <= ln 2 / 2.
+
+    Rounding n does the first step of `_power_of_two(n, shift)`, or with no shift that of `ldexp`.
+    """
     form = _FORMATS[x.dtype]
-    n = fma(x, 1 / LN2, _rounder(x.dtype)) - _rounder(x.dtype)
+    rounder = _rounder(x.dtype) + form.bias + (form.bias if shift is None else shift)
+    n = fma(x, 1 / LN2, rounder) - rounder
     return n, fma(n, -form.ln2_low, fma(n, -form.ln2_high, x))
 
 
-def _exp_near_zero(r: Expr) -> Expr:
+def _exp_near_zero(r: Expr, scale: float = 1) -> Expr:
     series = _paired if r.dtype == FLOAT64 else horner  # float32's is too short to gain
-    return fma(fma(series(r, COEFFICIENTS["exp", r.dtype]), r, 1), r, 1)
+    return fma(fma(series(r, [scale * c for c in COEFFICIENTS["exp", r.dtype]]), r, scale), r, scale)
 
 
 def _expm1_near_zero(r: Expr) -> Expr:
     return fma(r * r, horner(r, COEFFICIENTS["expm1", r.dtype]), r)
 
 
+def _known_sign(x: Expr, depth: int = 8) -> int:
+    """1 if the expression shows that `x` is never below 0, -1 if never above, and otherwise 0."""
+    if x.op == "const":
+        return 1 if x.source > 0 else -1 if x.source < 0 else 0
+    if x.op in ("abs", "sqrt"):
+        return 1
+    if not depth or x.op not in ("neg", "add", "mul", "div", "fma"):
+        return 0
+    first, *others = x.args
+    if x.op == "neg":
+        return -_known_sign(first, depth - 1)
+    if x.op == "mul" and first is others[0]:
+        return 1
+    if x.op == "mul" and first.op == "neg":
+        return -_known_sign(first.args[0] * others[0], depth - 1)
+    if x.op == "fma":
+        return _known_sign(first * others[0] + others[1], depth)
+    if x.op == "div" and others[0].op != "const":  # the sign of a zero would matter
+        return 0
+    sign = _known_sign(others[0], depth - 1)
+    signs = sign and sign * _known_sign(first, depth - 1)
+    return signs if x.op != "add" else sign if signs > 0 else 0
+
+
+def _decay(x: Expr) -> Expr:
+    """exp(-x) for x >= 0, with the bits of `exp`. Half the range needs one clamp and one power of two."""
+    form, shift = _FORMATS[x.dtype], 65  # an odd shift rounds the ties of n as no shift does
+    n, r = _reduced(-at_most(x, (form.bias + form.mantissa + 2) * LN2), shift)
+    return _exp_near_zero(r, 2.0**-shift) * _power_of_two(n, shift)
+
+
 def exp(x: Expr) -> Expr:
+    if _known_sign(x) < 0:
+        return _decay(-x)
     n, r = _reduced(_exponent_range(x, LN2))
     return _exp_near_zero(r).apply("ldexp", n)
 
@@ -135,14 +181,14 @@ def exp2(x: Expr) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     n, r = _reduced(at_least(_exponent_range(x, LN2), -50))
-    half, small = x.like(0.5).apply("ldexp", at_most(n, _FORMATS[x.dtype].bias + 1)), _expm1_near_zero(r)
+    half, small = _power_of_two(at_most(n, _FORMATS[x.dtype].bias + 1), -1), _expm1_near_zero(r)
     large = fma(half, small, half - 0.5) * select(n > _FORMATS[x.dtype].bias + 1, x.like(math.inf), 2)
     return select(equal(n, 0), small.apply("copysign", x), large)
 
 
 def tanh(x: Expr) -> Expr:
-    n, r = _reduced(at_most(abs(x) * 2, 50))
-    power = x.like(1).apply("ldexp", n)
+    n, r = _reduced(at_most(abs(x) * 2, 50), shift=0)
+    power = _power_of_two(n)
     rise = fma(power, _expm1_near_zero(r), power - 1)
     return (rise / (rise + 2)).apply("copysign", x)
 
@@ -152,7 +198,7 @@ def _hyperbolic(x: Expr, sign: int) -> Expr:
     n, r = _reduced(at_most(abs(x), (_FORMATS[x.dtype].bias + 3) * LN2))
     series = COEFFICIENTS["expm1", x.dtype]  # of odd length, so it starts at an even power
     cosh_rise, sinh = r * r * horner(r * r, series[::2]), fma(r * r * r, horner(r * r, series[1::2]), r)
-    decay = x.like(sign).apply("ldexp", at_most(n, 40) * -2)
+    decay = _power_of_two(at_most(n, 40) * -2) * sign
     return (fma(decay + 1, cosh_rise, (1 - decay) * sinh) + (decay + 1)).apply("ldexp", n - 1)
 
 
@@ -190,7 +236,7 @@ def _log_parts(x: Expr, may_be_subnormal: bool = True) -> tuple[Expr, Expr]:
 def _log1p_near_zero(f: Expr) -> Expr:
     coefficients = COEFFICIENTS["log", f.dtype]
     if f.dtype == FLOAT32:
-        return fma(f * f, horner(f, coefficients), f)
+        return fma(f * f, _paired(f, coefficients), f)
     # A division shortens the series: log(1 + f) = 2 atanh(s), with s = f / (2 + f).
     s = f / (f + 2)
     return fma(-s, fma(-(s * s), _paired(s * s, coefficients), f), f)

@@ -161,3 +161,15 @@ ODD = [
 @pytest.mark.parametrize("op", ODD)
 def test_the_sign_of_zero_is_kept(op):
     assert np.signbit(run(op, [0.0, -0.0])).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_has_the_same_bits_where_its_argument_is_known_to_be_negative(dtype, instruction_set):
+    values = np.r_[np.linspace(-28, 28, 20001), 0, 1e-30, 1e15, np.inf, np.nan].astype(dtype)
+    x, y = T.vector(dtype=dtype), T.vector(dtype=dtype)
+    exponents = [lambda v: -v * v, lambda v: -(abs(v) + v * v) / 2, lambda v: abs(v) - v * v]
+    known = sg.function([x], [T.exp(exponent(x)) for exponent in exponents])(values)
+    exp = sg.function([y], T.exp(y))
+    with np.errstate(invalid="ignore"):
+        for ours, exponent in zip(known, exponents, strict=True):
+            np.testing.assert_array_equal(ours, exp(exponent(values)))
