@@ -169,6 +169,14 @@ class Heuristics:
     )
     max_interleaved_cost: int = 7  # for each register, of a body that takes two vectors at once
 
+    # Splitting a long chain of operations into several loops
+    min_fission_elements: int = 1 << 14  # of a nest; fewer do not repay compiling more loops
+    min_fission_iterations: int = 4  # of its vector loop
+    min_part_latency: int = 24  # cycles
+    min_fission_gain: float = 1.06  # by which more parts must beat fewer
+    strip_bytes: int = 1024  # of each value that passes between the parts...
+    max_passed_values: int = 16  # ...so that they all stay in the first-level cache
+
     # Procedures
     max_unrolled_work: int = 400  # of an algorithm that becomes straight-line code
 

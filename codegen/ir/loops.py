@@ -27,6 +27,10 @@ class Buffer:
     size: Size
 
 
+class StackBuffer(Buffer):
+    """A short array on the stack of the thread that runs a loop. Its size is a literal."""
+
+
 @dataclass(eq=False)
 class Register:
     """An accumulator of `lanes` values. If `combine` is "last", it is a plain variable.
@@ -56,6 +60,7 @@ class Loop:
     stoppable: bool = False  # a StopIf inside ends this loop, and any loops between the two
     splits_lanes: bool = False  # a strided access is a scalar one for each lane, not a gather or a scatter
     has_no_tail: bool = False  # its length is a multiple of `lanes`, even if that does not show
+    strip: int = 0  # a back end may run the body in parts, each on this many values of the counter at a time
 
 
 @record

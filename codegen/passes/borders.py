@@ -109,14 +109,15 @@ def split_at_borders(loop: Loop, interior: Interior) -> list[Statement]:
         vectors *= minimum(maximum(margin, 0), 1)
     last, side = first + vectors * lanes, Symbol("side")
     border = replace(
-        loop, start=loop.start + side * (last - loop.start), stop=first + side * (loop.stop - first)
+        loop, start=loop.start + side * (last - loop.start), stop=first + side * (loop.stop - first), strip=0
     )
     rewrite = Rewriter(known=interior.answers)
-    body = tuple(_rewritten(statement, rewrite) for statement in loop.body)
+    body = tuple(rewritten(statement, rewrite) for statement in loop.body)
     return [Loop(side, 0, 2, (border,)), replace(loop, start=first, stop=last, body=body, has_no_tail=True)]
 
 
-def _rewritten(statement: Statement, rewrite: Rewriter) -> Statement:
+def rewritten(statement: Statement, rewrite: Rewriter) -> Statement:
+    """A statement of an innermost loop, with its expressions rewritten."""
     if isinstance(statement, Let):
         return Let(tuple(x for x in map(rewrite, statement.values) if x.op != "const"))
     if isinstance(statement, Accumulate):

@@ -21,6 +21,7 @@ from symgraph_codegen.ir.sizes import (
     volume,
 )
 from symgraph_codegen.passes.borders import Interior, find_interior, split_at_borders
+from symgraph_codegen.passes.cost import elements
 from symgraph_codegen.passes.nest_cost import (
     Access,
     Kind,
@@ -76,6 +77,7 @@ class Arrangement:
     lanes: int
     splits_lanes: bool = False  # see `Loop`
     interior: Interior | None = None  # where the innermost loop needs no tests for borders
+    strip: int = 0  # of the innermost loop; see `Loop`
 
     def register_depth(self, sink: Sink) -> int:
         """The loops from this depth inwards are all reduced, so a register can hold the sink's value."""
@@ -123,7 +125,11 @@ def arrange(
         lanes *= order.width
     while lanes >= 2 * trips and lanes > 2:
         lanes //= 2
-    return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes, splits_lanes, interior)
+    is_large = elements(loop.counter.extent for loop in ranges) >= heuristics.min_fission_elements
+    is_long = vector is loops[-1] and trips >= heuristics.min_fission_iterations * lanes
+    iterations = max(heuristics.strip_bytes // target.vector_bytes * profile.lanes // lanes, 1)
+    strip = iterations * lanes if is_large and is_long else 0
+    return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes, splits_lanes, interior, strip)
 
 
 def _splits_lanes(iterations: int, target: Target) -> bool:
@@ -195,6 +201,7 @@ def statements(nest: Arrangement) -> Statement:
         inner = Loop(
             loop.counter, loop.start, loop.stop, tuple(body), lanes, lanes,
             splits_lanes=nest.splits_lanes, has_no_tail=loop.multiple % lanes == 0,
+            strip=nest.strip if lanes > 1 else 0,
         )  # fmt: skip
         is_spanned, first, step = depth == span_depth and span_start, Symbol("span"), span_length * lanes
         if is_spanned:

@@ -193,9 +193,8 @@ def drawn_heuristics(choices):
     drawn = {}
     for field in dataclasses.fields(Heuristics):
         if isinstance(field.default, int | float):
-            largest = (
-                1024 if field.name.endswith(("_rows", "_columns", "_block", "block_elements")) else 1 << 30
-            )
+            is_size = field.name.endswith(("_rows", "_columns", "_block", "block_elements", "strip_bytes"))
+            largest = 1024 if is_size else 1 << 30
             largest = (
                 16 if field.name in ("short_loop", "unrolled_reduction", "max_size_expansions") else largest
             )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from symgraph_codegen.backends.llvm.abi import NATIVE, Hook, call_hook
 from symgraph_codegen.backends.llvm.builder import NULL, VOID, Iteration, Value
+from symgraph_codegen.backends.llvm.fission import split_chain
 from symgraph_codegen.backends.llvm.microkernel import OUTER_LEVELS, microkernel_name
 from symgraph_codegen.backends.llvm.offsets import level_arguments
 from symgraph_codegen.backends.llvm.packing import packer_name
@@ -146,17 +147,24 @@ class KernelEmitter(ValueEmitter):
     def loop(self, loop: loops.Loop) -> None:
         length, lanes = loop.stop - loop.start, loop.lanes
         if lanes == 1 or loop.has_no_tail or (isinstance(length, int) and length % lanes == 0):
-            self._iterations(loop, loop.start, loop.stop, masked=False)
+            self._in_parts(replace(loop, has_no_tail=True))
         elif (self.b.target.free_masks and not loop.splits_lanes) or (
             isinstance(length, int) and length < lanes
         ):
-            self._iterations(loop, loop.start, loop.stop, masked=True)
+            self._in_parts(loop)
         else:
             tail = loop.start + length // lanes * lanes
-            self._iterations(loop, loop.start, tail, masked=False)
+            self._in_parts(replace(loop, stop=tail, has_no_tail=True))
             # Under a mask that varies, each lane's access would be a branch, so take one lane at a time.
             is_by_lane = loop.splits_lanes and not isinstance(length, int)
             self._iterations(replace(loop, step=1) if is_by_lane else loop, tail, loop.stop, masked=True)
+
+    def _in_parts(self, loop: loops.Loop) -> None:
+        """All of a loop, under a mask unless it has no tail. Its body is split if that is faster."""
+        if loop.strip and (strips := split_chain(loop, self.known, self.b.target)):
+            self.loop(strips)
+        else:
+            self._iterations(loop, loop.start, loop.stop, masked=not loop.has_no_tail)
 
     def _iterations(self, loop: loops.Loop, start: Size, stop: Size, masked: bool) -> None:
         length = stop - start

@@ -12,7 +12,7 @@ from symgraph_codegen.backends.llvm.scalar import INSTRUCTIONS, across_lanes, ca
 from symgraph_codegen.backends.llvm.subroutines import call_outlined, call_subroutine
 from symgraph_codegen.dtypes import BOOL, FLOAT64, INT8, INT32, INT64, UINT8, DType
 from symgraph_codegen.ir.expr import COMPARISONS, Expr, postorder
-from symgraph_codegen.ir.loops import THREADS, Buffer, Register
+from symgraph_codegen.ir.loops import THREADS, Buffer, Register, StackBuffer
 from symgraph_codegen.ir.sizes import (
     Atom,
     Call,
@@ -159,6 +159,8 @@ class ValueEmitter:
 
     def pointer(self, buffer: Buffer, offset: Size) -> Value:
         """The address of an element; in a vector loop, that of the first lane."""
+        if isinstance(buffer, StackBuffer):
+            return self.b.element(self._on_stack(buffer), self.size(offset), _in_memory(buffer.dtype))
         word, start = self.frame.buffers[buffer]
         level = max(self.hoist_limit, self.nest_level)
         base = self._hoisted(("word", word), level, lambda: self.b.pointer_at(self.frame_pointer, word))
@@ -247,6 +249,15 @@ class ValueEmitter:
 
     def _stack_words(self, count: int) -> Value:
         return self._hoisted(("stack", count), 0, lambda: self.b.emit(f"alloca [{count} x i64]", POINTER))
+
+    def _on_stack(self, buffer: StackBuffer) -> Value:
+        """Buffers of one name and length share their memory. In the first block, it has a fixed place."""
+        length, first_block = estimate(buffer.size) * buffer.dtype.itemsize, self.b.pieces[0]
+        array = Value(f"%{buffer.name}.{length}", POINTER)
+        definition = f"  {array.ref} = alloca [{length} x i8], align {self.b.target.vector_bytes}"
+        if definition not in first_block:
+            first_block.insert(1, definition)
+        return array
 
     def _looked_up_pointers(self, buffer: Buffer, offset: Size) -> list[Value]:
         """Each lane's address. LLVM then loads each index as a scalar, and keeps it out of the vectors."""
