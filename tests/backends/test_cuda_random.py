@@ -2,17 +2,17 @@
 
 import os
 
-import hypothesis
-
 from symgraph.compile.gpu import require_gpu_for
 from tests.fuzz import checking, values
 
 
-def _skip_if_it_needs_the_cpu(case):
+def _unless_it_needs_the_cpu(choices, mode):
+    case = checking.drawn_case(choices, mode)
     try:
-        require_gpu_for("cuda", case.results)
+        require_gpu_for(mode, case.results)
     except NotImplementedError:
-        hypothesis.reject()
+        return None
+    return case
 
 
 def _without_training(choices, mode):
@@ -27,4 +27,4 @@ def test_random_programs(gpu, monkeypatch):
         for module in (checking, values):
             monkeypatch.setattr(module, "LENGTHS", [n for n in module.LENGTHS if n <= 17])
     count = int(os.environ.get("SYMGRAPH_TEST_GPU_PROGRAMS", "10"))
-    assert checking.search(count, count, "cuda", shrinks=False, on_case=_skip_if_it_needs_the_cpu) == count
+    assert checking.search(count, count, "cuda", _unless_it_needs_the_cpu) == count

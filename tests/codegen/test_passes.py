@@ -1,7 +1,6 @@
 """Each pass keeps its invariants and leaves its input alone, and no heuristic decides a result."""
 
 import dataclasses
-import random
 from itertools import pairwise
 
 import numpy as np
@@ -24,7 +23,7 @@ from symgraph_codegen.runtime.lock import compiling
 from tests.codegen.invariants import check_schedule
 from tests.compile.test_runtime_sizes import PROGRAMS
 from tests.fuzz.checking import Case
-from tests.fuzz.values import Builder
+from tests.fuzz.values import Builder, Choices
 from tests.helpers import assert_same, like, tune
 
 SMALL_IS_LARGE = {"cached_elements": 32, "expansion_factor": 2, "min_matmul_work": 64, "parallel_work": 128}
@@ -139,7 +138,7 @@ def test_each_pass_keeps_its_invariants(model, heuristics, compilation_of):
 
 def test_each_pass_keeps_its_invariants_on_random_programs(compilation_of):
     for seed in range(60):
-        case = Case(Builder(random.Random(seed)), "llvm")
+        case = Case(Builder(Choices(seed)), "llvm")
         f = sg.function(case.inputs, case.outputs, "llvm", case.updates, on_unused_input="ignore")
         compilation = compilation_of(f, *(case.calls[0][x] for x in case.inputs))
         check_every_back_end(compilation, "FFT" in case.graph, **SMALL_IS_LARGE)

@@ -2,10 +2,11 @@
 
 import argparse
 import gc
+import io
 import itertools
 import json
+import multiprocessing
 import os
-import pickle
 import subprocess
 import sys
 from collections import deque
@@ -13,29 +14,60 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
-from tests.fuzz.checking import search
+from tests.fuzz.checking import drawn_case, search
 from tests.fuzz.transforms import Transformed
+from tests.fuzz.values import Choices
+
+# Batches take these names and sizes in turn. All but the first are slow, and so get few programs.
+_BATCHES = [("llvm", 940), ("numba", 20), ("transforms", 100), ("llvm", 940), ("export", 100)]
 
 
 def batch_of(seed):
-    """Its mode and size. Few programs go to numba and through the exported C ABI, which compile slowly."""
-    return [("llvm", 980), ("numba", 20), ("llvm", 980), ("export", 100)][seed % 4]
+    """Its mode, what draws its cases, and its size."""
+    name, count = _BATCHES[seed % len(_BATCHES)]
+    return ("llvm", Transformed, count) if name == "transforms" else (name, drawn_case, count)
 
 
-def run_batch(seed, folder, shrinks, kind):
-    """A crash leaves no traceback, so each case is written down before it runs."""
-    (mode, count), latest = batch_of(seed), folder / f"{seed}.pickle"
+def run_batch(seed, folder):
+    """A crash leaves no traceback, so each case's number is written down before it is drawn."""
+    (mode, kind, count), latest = batch_of(seed), folder / f"{seed}.latest"
+    gc.freeze()
     gc.set_threshold(100_000)  # the collector would take a tenth of the time
-    passed = search(seed, count, mode, shrinks, lambda case: latest.write_bytes(pickle.dumps(case)), kind)
+    passed = search(seed, count, mode, kind, lambda number: latest.write_text(str(number)))
     latest.unlink()
     return passed
 
 
-def batches_from(first_seed, folder, jobs, flags):
+def run_case(seed, number, left_out=()):
+    mode, kind, _ = batch_of(seed)
+    print(case := kind(Choices(seed, number, left_out), mode), flush=True)
+    case.check()
+
+
+def _run_silently(*case):
+    sys.stdout = sys.stderr = io.StringIO()
+    run_case(*case)
+
+
+def needless_steps(seed, number):
+    """The steps without which a case still fails. Each try has a process of its own, as it may crash."""
+    (mode, kind, _), left_out, before = batch_of(seed), set(), None
+    kind(choices := Choices(seed, number), mode)
+    while left_out != before:
+        before = set(left_out)
+        for step in (n for n in reversed(choices.steps) if n not in before):
+            process = multiprocessing.Process(target=_run_silently, args=(seed, number, left_out | {step}))
+            process.start()
+            process.join()
+            left_out |= {step} if process.exitcode else set()
+    return left_out
+
+
+def batches_from(first_seed, folder, jobs):
     """Each seed in turn with its finished process, while later ones run."""
 
     def in_subprocess(seed):
-        command = [sys.executable, "-m", "tests.fuzz", "--folder", str(folder), "--batch", str(seed), *flags]
+        command = [sys.executable, "-m", "tests.fuzz", "--folder", str(folder), "--batch", str(seed)]
         quiet = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its idle workers spin
         return seed, subprocess.run(command, stdout=subprocess.PIPE, text=True, env=quiet)
 
@@ -49,20 +81,22 @@ def batches_from(first_seed, folder, jobs, flags):
         pool.shutdown(cancel_futures=True)
 
 
-def run_batches(wanted, folder, first_seed, jobs, flags):
+def run_batches(wanted, folder, first_seed, jobs):
     log = folder / "log.jsonl"
     log.touch()
     done = [json.loads(line) for line in log.read_text().splitlines()]
     in_a_row = sum(itertools.takewhile(bool, (batch["passed"] for batch in reversed(done))))
     first_seed = done[-1]["seed"] + 1 if done else first_seed
-    with closing(batches_from(first_seed, folder, jobs, flags)) as batches:
+    with closing(batches_from(first_seed, folder, jobs)) as batches:
         while in_a_row < wanted:
             seed, process = next(batches)
             passed = 0 if process.returncode else int(process.stdout.split()[-1])
             with log.open("a") as file:
-                print(json.dumps({"seed": seed, "mode": batch_of(seed)[0], "passed": passed}), file=file)
+                name = _BATCHES[seed % len(_BATCHES)][0]
+                print(json.dumps({"seed": seed, "mode": name, "passed": passed}), file=file)
             if not passed:
-                sys.exit(f"Batch {seed} ended with {process.returncode}. See --replay {folder}/{seed}.pickle")
+                number = (folder / f"{seed}.latest").read_text()
+                sys.exit(f"Batch {seed} ended with {process.returncode}. See --batch {seed} --case {number}")
             in_a_row += passed
             print(f"{in_a_row:,} in a row", flush=True)
 
@@ -70,25 +104,24 @@ def run_batches(wanted, folder, first_seed, jobs, flags):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("programs", type=int, nargs="?", default=50_000, help="how many in a row")
-    parser.add_argument("--folder", type=Path, default=Path("fuzz-run"), help="for the log and failed cases")
+    parser.add_argument("--folder", type=Path, default=Path("fuzz-run"), help="for the log")
     parser.add_argument("--first-seed", type=int, default=0, help="for a new folder")
     parser.add_argument("--jobs", type=int, default=1, help="how many batches run at once")
-    parser.add_argument("--transforms", action="store_true", help="compare jvp, vjp and vmap with each other")
     parser.add_argument("--batch", type=int, metavar="SEED", help="run this batch alone")
-    parser.add_argument("--shrink", action="store_true", help="with --batch, make a failure small")
-    parser.add_argument("--replay", type=Path, metavar="CASE", help="print one saved case and run it")
+    parser.add_argument("--case", type=int, metavar="NUMBER", help="print this case of it, and run it")
+    parser.add_argument("--shrink", action="store_true", help="leave out the steps that it does not need")
     options = parser.parse_args()
-    if options.replay:
-        print(case := pickle.loads(options.replay.read_bytes()), flush=True)
-        case.check()
+    if options.case is not None:
+        if options.batch is None:
+            parser.error("--case needs --batch")
+        case = options.batch, options.case
+        run_case(*case, needless_steps(*case) if options.shrink else ())
         return
     options.folder.mkdir(exist_ok=True)
     if options.batch is None:
-        flags = ["--transforms"] if options.transforms else []
-        run_batches(options.programs, options.folder, options.first_seed, options.jobs, flags)
+        run_batches(options.programs, options.folder, options.first_seed, options.jobs)
     else:
-        kind = Transformed if options.transforms else None
-        print(run_batch(options.batch, options.folder, options.shrink, kind))
+        print(run_batch(options.batch, options.folder))
 
 
 if __name__ == "__main__":

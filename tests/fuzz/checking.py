@@ -1,10 +1,10 @@
 """Drawing one program, running it both ways, and comparing."""
 
-from contextlib import suppress
+import faulthandler
+import itertools
+import sys
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
-from hypothesis import strategies as st
 
 import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
@@ -14,52 +14,40 @@ from symgraph.ops.views import SumTo
 from tests.fuzz.conditions import LAYOUTS, Conditions
 from tests.fuzz.steps import program
 from tests.fuzz.training import Training
-from tests.fuzz.values import LENGTHS, Builder, WideBuilder
+from tests.fuzz.values import LENGTHS, Builder, Choices, WideBuilder
 
-_TOLERANCES = {"float32": 1e-4, "float64": 1e-11}
+_TOLERANCES = {np.float32: 1e-4, np.float64: 1e-11}
 _SUM_ULPS = 200
 REFUSALS = (ValueError, IndexError, TypeError)
+_SECONDS = 600  # for one case, after which the process ends. The slowest, in numba, take a tenth of this.
 
 
-class _Enough(BaseException):
-    """Ends a search. Hypothesis would take an `Exception` for a failure."""
-
-
-def search(first_seed, count, mode="llvm", shrinks=True, on_case=lambda case: None, kind=None):
+def search(seed, count, mode="llvm", kind=None, on_number=lambda number: None):
     """Check `count` different programs. A mismatch raises, with the case in its notes.
 
-    `kind(choices, mode)` draws a case. By default, each compares native code with the NumPy mode.
+    `kind(choices, mode)` draws a case, or None. By default, each compares native code with the NumPy mode.
     """
-    passed, failed = set(), []
+    passed = set()
+    try:
+        for number in itertools.count():
+            on_number(number)
+            faulthandler.dump_traceback_later(_SECONDS, exit=True, file=sys.__stderr__)
+            case = (kind or drawn_case)(Choices(seed, number), mode)
+            if case and case.graph not in passed:
+                _check(case, f"case {number} of batch {seed}")
+                passed.add(case.graph)
+            if len(passed) >= count:
+                return len(passed)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
-    @seed(first_seed)
-    @settings(
-        max_examples=20 * count,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate, *[Phase.shrink] * shrinks],
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(st.randoms())
-    def check(choices):
-        case = (kind or drawn_case)(choices, mode)
-        if case.graph in passed and not failed:
-            return  # Hypothesis often varies a choice that the graph does not depend on
-        note(str(case))
-        on_case(case)
-        try:
-            case.check()
-        except Exception:
-            failed.append(case)
-            raise
-        passed.add(case.graph)
-        if len(passed) == count and not failed:
-            raise _Enough
 
-    with suppress(_Enough):
-        check()
-    return len(passed)
+def _check(case, name):
+    try:
+        case.check()
+    except Exception as error:
+        error.add_note(f"{name}:\n{case}")
+        raise
 
 
 def drawn_case(choices, mode):
@@ -122,6 +110,8 @@ class Case:
             for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
                 name = f"result {position}"
                 assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+                if ours.tobytes() == theirs.tobytes():
+                    continue
                 if ours.dtype.kind != "f" or self.is_bitwise[position]:
                     if rounding.sums <= self.first_sums:  # a new length of 1 can turn a gradient into a sum
                         _compare_bits(ours, theirs, name, with_signs=self.is_wide)
@@ -143,17 +133,17 @@ class Case:
         try:
             return [*f(*arguments), *(x.get_value() for x in self.cells)]
         except REFUSALS as error:
-            np.testing.assert_equal([x.get_value() for x in self.cells], [call[x] for x in self.cells])
+            _require_unchanged([x.get_value() for x in self.cells], [call[x] for x in self.cells])
             return error
         finally:
-            np.testing.assert_equal(arguments, [call[x] for x in self.inputs])
+            _require_unchanged(arguments, [call[x] for x in self.inputs])
 
 
 class Rounding:
     """Bounds the rounding error by the largest float that was computed with, in the narrowest type."""
 
     def __init__(self):
-        self.largest, self.precision = 1.0, _TOLERANCES["float64"]
+        self.largest, self.precision = 1.0, _TOLERANCES[np.float64]
 
     sums = frozenset()  # the gradients of broadcasts that added floats
     may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
@@ -165,7 +155,7 @@ class Rounding:
                 2 * np.count_nonzero(x) <= x.size and not np.isfinite(y).all() for x, y in pairs
             )
         if value.dtype.kind == "f":
-            self.precision = max(self.precision, _TOLERANCES[value.dtype.name])
+            self.precision = max(self.precision, _TOLERANCES[value.dtype.type])
             if isinstance(node.op, SumTo) and value.size < inputs[0].size:
                 self.sums = self.sums | {node}
         for x in (x for x in inputs if x.dtype.kind == "f"):
@@ -174,6 +164,11 @@ class Rounding:
     def compare(self, ours, theirs, name):
         wide = (x.astype(float) for x in (ours, theirs))  # the tolerance may not fit a narrower float
         np.testing.assert_allclose(*wide, self.precision, self.precision * self.largest, err_msg=name)
+
+
+def _require_unchanged(arrays, originals):
+    for array, original in zip(arrays, originals, strict=True):
+        assert (array.shape, array.astype(original.dtype).tobytes()) == (original.shape, original.tobytes())
 
 
 def _compare_bits(ours, theirs, name, with_signs):

@@ -7,10 +7,21 @@ from unittest import mock
 import numpy as np
 
 import symgraph as sg
+from symgraph.compile.resources import disk_cache
 from symgraph_codegen import target
+from symgraph_codegen.backends.llvm import backend
+from symgraph_codegen.backends.llvm.linker import Linker
 from tests.fuzz import exported
 
-_NARROWER = {"avx2": ("haswell", "+avx2,+fma"), "sse2": ("x86-64", "+sse2")}
+# The compiler finds AVX-512 in this list and plans for it. LLVM obeys the last word, and splits the vectors.
+_SPLIT = "+avx2,+fma,+f16c,+avx512bw,-avx512f"
+# For each: the feature that the host needs, then the target's processor, features and tuning.
+_MACHINES = {
+    "avx2": ("avx2", "haswell", "+avx2,+fma", ""),
+    "sse2": ("sse2", "x86-64", "+sse2", ""),
+    "Intel's AVX-512": ("avx2", "haswell", _SPLIT, "skylake-avx512"),
+    "Zen 4's AVX-512": ("avx2", "haswell", _SPLIT, "znver4"),
+}
 
 # With these, small arrays take the paths of large ones.
 _SHRUNK = {
@@ -81,7 +92,9 @@ class Conditions:
     @staticmethod
     def drawn(b, mode):
         host = target.host()
-        sets = ["host", "host", *(name for name in _NARROWER if host.is_x86 and host.has(name))]
+        sets = ["host", "host", "avx2", "sse2"] * 2
+        sets += [] if mode == "export" else ["Intel's AVX-512", "Zen 4's AVX-512"]  # it asks the processor
+        sets = [name for name in sets if name == "host" or host.has(_MACHINES[name][0])]
         where = b.pick(["free", "free", "inline", "stored"])
         return Conditions(
             mode, b.pick(sets), where, not b.one_in(3), b.pick([2, 1, 3]), not b.one_in(3), b.one_in(3)
@@ -96,11 +109,17 @@ class Conditions:
     def applied(self):
         machine = target.host()
         if self.instructions != "host":
-            machine = target.Target(machine.triple, *_NARROWER[self.instructions])
+            _, cpu, features, tuning = _MACHINES[self.instructions]
+            machine = target.Target(machine.triple, cpu, features, tuning=tuning)
+        linker = Linker(machine, disk_cache())  # no threshold changes a shared routine, so compile each once
         machine = machine.tuned(**_PLACEMENTS[self.placement], **(_SHRUNK if self.is_shrunk else {}))
         settings = {"num_threads": self.threads, "check_memory": self.checks_memory, "cache_bytes": 0}
         settings["parallel_work"] = 1 << (7 if self.is_shrunk else 18)
-        with sg.config.change_flags(**settings), mock.patch.object(target, "host", lambda: machine):
+        with (
+            sg.config.change_flags(**settings),
+            mock.patch.object(target, "host", lambda: machine),
+            mock.patch.object(backend, "Linker", lambda target, cache: linker),
+        ):
             yield
 
 

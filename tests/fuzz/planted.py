@@ -95,9 +95,9 @@ def is_caught(name, seed, programs):
         Path(folder, "codegen").rename(Path(folder, "symgraph_codegen"))
         kind = "transforms.Transformed" if name in TRANSFORM_BUGS else None
         script = "from tests.fuzz import checking, transforms\n"
-        script += f"checking.search({seed}, {programs}, shrinks=False, kind={kind})"
+        script += f"checking.search({seed}, {programs}, kind={kind})"
         process = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True)
-    if process.returncode not in (0, 1) or "AssertionError" in process.stderr:
+    if process.returncode not in (0, 1) or any(x in process.stderr for x in ("AssertionError", "Timeout")):
         return True
     process.check_returncode()
     return False

@@ -387,7 +387,7 @@ def through_complex(b, x):
 def differentiate(b, x):
     x = b.floating(x)
     weights = b.operand(x.shape, x.dtype)
-    sources = [y for y in b.values if y.is_float and y is not x and y.variable in _ancestors(x)]
+    sources = [y for y in _sources(b, x) if y is not x]
     source = b.pick(sources or [x])
     slope = lambda v, w, s: T.grad(T.sum(v * w), s, disconnected_inputs="ignore")  # noqa: E731
     result = b.apply(slope, x, weights, source, rounds=True)
@@ -400,14 +400,15 @@ def differentiate(b, x):
 
 
 def jacobian(b, x):
-    sources = [y for y in b.values if y.is_float and y.variable in _ancestors(x) and y.array.size <= 300]
+    sources = [y for y in _sources(b, x) if y.array.size <= 300]
     if not (x.is_float and sources) or x.array.size > 300:
         raise Unfit
     return b.apply(partial(T.jacobian, disconnected_inputs="ignore"), x, b.pick(sources), rounds=True)
 
 
-def _ancestors(x):
-    return set(sg.graph.traversal.toposort([x.variable]))
+def _sources(b, x):
+    ancestors = set(sg.graph.traversal.toposort([x.variable]))
+    return [y for y in b.values if y.variable in ancestors and y.is_float]
 
 
 def _block(b, *starts):
@@ -570,7 +571,8 @@ def program(b, most_steps=MAX_STEPS):
     """The values to output, and each shared variable's next one. What they read is in the builder."""
     b.leaf(b.shape(b.pick([2, 2, 1, 3, 2, 4, 0])), b.dtype(), kinds=("input", "shared"))
     x, steps = b.values[-1], BITWISE_STEPS if b.is_wide else STEPS
-    for _ in range(b.between(2, b.pick([10, 10, 25, most_steps]))):
+    for _ in b.choices.for_steps(b.between(2, b.pick([10, 10, 25, most_steps]))):
+        b.reseed()
         with suppress(Unfit), np.errstate(all="ignore"):
             x = b.pick(steps)(b, b.pick(b.values[::-1]) if b.one_in(5) else x)
     outputs = [x, *b.finals, *(b.pick(b.values[::-1]) for _ in range(b.between(0, 2)))]

@@ -12,22 +12,22 @@ from tests.process.programs import python
 
 
 def in_fresh_process(script):
-    """Hypothesis also draws numbers from the modules that are loaded, so only there does a seed repeat."""
+    """A crash or a hang then fails only this test."""
     return python(f"from tests.fuzz import checking, test_fuzz, transforms; {script}")
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_agree_with_numpy(seed):
-    assert in_fresh_process(f"print(checking.search({seed}, 150, shrinks=False))") == "150"
+    assert in_fresh_process(f"print(checking.search({seed}, 150))") == "150"
 
 
 @needs_linker
 def test_random_programs_agree_through_the_exported_abi():
-    assert in_fresh_process("print(checking.search(0, 8, 'export', shrinks=False))") == "8"
+    assert in_fresh_process("print(checking.search(0, 8, 'export'))") == "8"
 
 
 def test_the_transforms_of_random_programs_agree_with_each_other():
-    script = "print(checking.search(0, 100, shrinks=False, kind=transforms.Transformed))"
+    script = "print(checking.search(0, 100, kind=transforms.Transformed))"
     assert in_fresh_process(script) == "100"
 
 
@@ -42,7 +42,7 @@ def rules_not_reached():
     checking.Case.check = checking.Training.check = note_ops
     for seed in range(16):  # some ops are rare, and any change to the generator changes the draws
         if kinds:
-            checking.search(seed, 250, shrinks=False)
+            checking.search(seed, 250)
     return list(kinds)
 
 

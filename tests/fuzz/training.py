@@ -4,6 +4,8 @@ The loss is convex, so the two stay within the rounding of one addition for each
 beside their changes, as they are near any optimum, so an update that rounds more than once falls behind.
 """
 
+from dataclasses import replace
+
 import numpy as np
 from scipy import sparse
 
@@ -66,10 +68,13 @@ class Training:
         return f"{self.conditions}\n{self.graph}"
 
     def check(self):
-        with self.conditions.applied():
-            step = self.conditions.function([], [], self.updates)
-            for _ in range(_STEPS):
-                step()
+        # Every step touches the same memory, and guard pages would take most of the time.
+        guarded = 2 * self.conditions.checks_memory
+        for count, checks_memory in ((guarded, True), (_STEPS - guarded, False)):
+            with replace(self.conditions, checks_memory=checks_memory).applied():
+                step = self.conditions.function([], [], self.updates)
+                for _ in range(count):
+                    step()
         for w, expected in zip(self.weights, self._by_hand(), strict=True):
             np.testing.assert_allclose(
                 w.get_value(), expected, rtol=0, atol=_STEPS * np.spacing(np.float32(8))

@@ -7,6 +7,7 @@ alike. A value is also *exact* if it is a small multiple of 1/64, so that even i
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from random import Random
 
 import numpy as np
@@ -30,6 +31,21 @@ _MAX_EVALUATIONS = 3000
 
 class Unfit(Exception):
     """This step does not suit the value that it was given."""
+
+
+class Choices(Random):
+    """The random numbers of one case. Each step has its own, so that shrinking can leave any of them out."""
+
+    def __init__(self, batch, number=0, left_out=()):
+        self.name, self.left_out, self.steps = f"{batch} {number}", left_out, []
+        super().__init__(self.name)
+
+    def for_steps(self, count):
+        for step in (n for n in range(count) if n not in self.left_out):
+            self.steps.append(step)
+            self.seed(f"{self.name} {step}")
+            yield step
+        self.seed(f"{self.name} end")
 
 
 _CORRECTLY_ROUNDED = "Add Sub Mul Div Sqrt Sqr Neg Abs Sign Floor Ceil Trunc Rint RoundAway ZeroMul GradClip"
@@ -79,7 +95,7 @@ class Value:
     def ndim(self):
         return self.array.ndim
 
-    @property
+    @cached_property
     def dtype(self):
         return self.array.dtype.name
 
@@ -92,7 +108,7 @@ class Value:
 class Builder:
     """For programs of any ops, on numbers of moderate size."""
 
-    choices: Random  # Hypothesis's, so that it can shrink them
+    choices: Choices
     values: list = field(default_factory=list)
     finals: list = field(default_factory=list)  # may be an output, but not an operand
     recipes: dict = field(default_factory=dict)  # for each leaf: a change of lengths -> fresh data
@@ -101,11 +117,14 @@ class Builder:
     is_wide = False
 
     def __post_init__(self):
-        self.rng = np.random.default_rng(self.between(0, 1 << 32))
+        self.reseed()
         self.lengths = [self.pick(LENGTHS) for _ in range(3)]
         self.float = self.pick(FLOATS)
         self.oddity = self.pick([None, None, None, math.nan, math.inf])
         self.has_long_mantissas = self.oddity != math.inf and self.one_in(2)
+
+    def reseed(self):
+        self.rng = np.random.default_rng(self.between(0, 1 << 32))
 
     def pick(self, items):
         return items[self.between(0, len(items) - 1)]

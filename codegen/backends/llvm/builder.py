@@ -175,7 +175,7 @@ class Builder:
         body = "\n".join(chain(*self.pieces))
         # LLVM 22 aborts on some vector masks in `optnone` functions. Without AVX-512, it also reads 16 bytes
         # there to select one float.
-        unsafe = " x i1>" if self.target.free_masks else r"float|double|<\d"
+        unsafe = " x i1>" if self.target.has("avx512vl") else r"float|double|<\d"
         attributes = " noinline optnone" if self.is_cold and not re.search(unsafe, body) else ""
         return "\n".join([*self.tables, f"{self.header}{attributes} {{", body, "}"])
 
