@@ -44,6 +44,10 @@ class Compiler(Backend, Protocol[Code]):
     def is_native(self, target: Target, expr: Expr) -> bool:
         """Whether `emit` takes this scalar op on these dtypes. The others are legalised away."""
 
+    def prepare(self, target: Target, cache: DiskCache) -> None:
+        """Start in the background whatever `load` will need, whichever the program is."""
+        return None
+
     def schedule(self, compilation: Compilation[Code]) -> Schedule:
         """The loop tree for `compilation.program`."""
 

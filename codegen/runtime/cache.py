@@ -23,7 +23,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
 from symgraph_codegen.target import Target
 
@@ -60,6 +59,8 @@ def _secret() -> bytes | None:
     """It is kept in the local application data, which is private. None if it cannot be kept there."""
     if sys.platform != "win32":
         return b""
+    import platformdirs
+
     with suppress(OSError):
         path = Path(platformdirs.user_data_dir("symgraph", appauthor=False), "cache-secret")
         if not path.exists():
@@ -97,7 +98,11 @@ def _is_private(status: os.stat_result) -> bool:
 def _resolve(folder: str | os.PathLike[str] | None) -> Path | None:
     """None if it would lie in a home folder and there is none."""
     try:
-        return Path(folder or platformdirs.user_cache_dir("symgraph", appauthor=False)).expanduser()
+        if not folder:
+            import platformdirs
+
+            folder = platformdirs.user_cache_dir("symgraph", appauthor=False)
+        return Path(folder).expanduser()
     except RuntimeError:
         return None
 

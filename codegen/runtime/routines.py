@@ -1,8 +1,11 @@
 """Finding the C functions that programs import. A name is looked up when code is loaded, never before."""
 
 import ctypes
+import sys
 from functools import cache
 from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from typing import Any
 
 import numpy as np
@@ -22,7 +25,22 @@ def routine_address(name: str) -> int:
     if name.startswith("numpy.fft."):
         return _inner_loop(*name.split(".")[-2:])
     module, _, function = name.rpartition(".")
-    return capsule_pointer(import_module(module).__pyx_capi__[function])
+    return capsule_pointer(cython_module(module).__pyx_capi__[function])
+
+
+@cache
+def cython_module(name: str) -> Any:
+    """One of SciPy's tables of C functions, without its package: `scipy.linalg` takes 0.2 s to import."""
+    package = name.rpartition(".")[0]
+    found = None if package in sys.modules else find_spec(package)
+    spec = found and PathFinder.find_spec(name, found.submodule_search_locations)
+    if not (spec and spec.loader):
+        return import_module(name)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    if package not in sys.modules:
+        # A later import must run, to make it an attribute of the package. Cython then gives the same module.
+        sys.modules.pop(name, None)
+    return module
 
 
 def _inner_loop(name: str, dtype: str) -> int:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 def backend_for(mode: str) -> Backend:
     match mode:
         case "llvm":
+            from symgraph_codegen.backends.llvm.preloading import preload_llvm
+
+            preload_llvm()
             from symgraph.compile import providers
             from symgraph_codegen.backends.llvm.backend import LlvmBackend
             from symgraph_codegen.backends.llvm.threads import ThreadSettings

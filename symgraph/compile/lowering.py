@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from symgraph.compile.runtime_sizes import Deferred, RuntimeSizes, RuntimeSymbol
@@ -51,6 +52,12 @@ class NodeRule:
 # The rule of most ops is a function that gives the result's element at `at`, or its whole stage.
 ElementRule = Callable[["Lowering", Any, Variable, At], Expr | Stage]
 _RULES: dict[type[Op], ElementRule | type[NodeRule]] = {}
+# These files of `rules` import whole algorithms, which few graphs need. By the module that defines the op.
+DEFERRED_RULES = {
+    "symgraph.ops.decompositions": "symgraph.compile.rules.linalg",
+    "symgraph.ops.fourier": "symgraph.compile.rules.fourier",
+    "symgraph.ops.solvers": "symgraph.compile.rules.linalg",
+}
 R = TypeVar("R", bound=ElementRule | type[NodeRule])
 
 
@@ -62,8 +69,13 @@ def lowers(*ops: type[Op]) -> Callable[[R], R]:
     return register
 
 
-def _rule_for(op: Op) -> ElementRule | type[NodeRule]:
-    return next(_RULES[kind] for kind in type(op).__mro__ if kind in _RULES)
+def rule_for(kind: type[Op]) -> ElementRule | type[NodeRule] | None:
+    for base in kind.__mro__:
+        if base not in _RULES and base.__module__ in DEFERRED_RULES:
+            import_module(DEFERRED_RULES[base.__module__])
+        if base in _RULES:
+            return _RULES[base]
+    return None
 
 
 def dtype_of(x: Variable) -> DType:
@@ -148,7 +160,7 @@ class Lowering:
         return reads + (node.inputs if sizes == slice(0) else node.inputs[: sizes.start or 0])
 
     def _node_rule(self, node: Apply) -> NodeRule | None:
-        if node not in self._node_rules and isinstance(rule := _rule_for(node.op), type):
+        if node not in self._node_rules and isinstance(rule := rule_for(type(node.op)), type):
             self._node_rules[node] = rule(self, node)
         return self._node_rules.get(node)
 
@@ -190,9 +202,10 @@ class Lowering:
         self.computed.append(node)
         if wanted and self.is_known(x := wanted[0]):
             stages = [self._named(x, value_of(self.operands[x].value).cast(dtype_of(x)))]
-        elif isinstance(rule := _rule_for(node.op), type):
+        elif isinstance(rule := rule_for(type(node.op)), type):
             stages = self._node_rules[node].lower(wanted)
         else:
+            assert rule, f"{node.op.name} has no lowering rule"
             stages = [self._named(x, rule(self, node.op, x, indices(self.shape(x))))]
         self.stages.update(zip(wanted, stages, strict=True))
         return stages

@@ -10,7 +10,6 @@ from symgraph.compile.gpu import require_gpu_for
 from symgraph.compile.limits import check_size
 from symgraph.compile.program import Axis, Program, Stats
 from symgraph.compile.resources import disk_cache
-from symgraph.compile.variant import lower_variant
 from symgraph.configuration import config
 from symgraph.graph.shared import SharedVariable, converted_for
 from symgraph.graph.sizes import Operand
@@ -99,6 +98,10 @@ class NativeProgram(Program):
         machine = target.host()
         if not self.backend.has_microkernel:
             machine = machine.tuned(convolves_by_procedures=False)
+        cache = disk_cache()
+        self.backend.prepare(machine, cache)
+        from symgraph.compile.variant import lower_variant  # only now, so that the back end works meanwhile
+
         with compiling():
             variant = lower_variant(
                 self.definition,
@@ -111,7 +114,7 @@ class NativeProgram(Program):
             )
             compilation = Compilation(self.backend, variant.program, variant.signature, self.options, machine)
             storages = [*(x.storage for x in self.shared), *map(Storage, variant.constants)]
-            bindings = Bindings(storages, self.single_output, variant.error, disk_cache())
+            bindings = Bindings(storages, self.single_output, variant.error, cache)
             executable = self.backend.load(compilation, bindings)
         self.variants = [*self.variants[1 - MAX_VARIANTS :], executable]
         self.compilations += 1

@@ -1,6 +1,7 @@
 import pytest
 
-from symgraph.compile import lowering, rules  # noqa: F401  (it registers them)
+from symgraph.compile import lowering
+from symgraph.compile.rules import fourier, linalg  # noqa: F401  (with the package, they register all rules)
 from symgraph.graph.traversal import toposort
 from symgraph.ops.collective import AllReduce
 from symgraph.ops.indexing import LastOccurrence

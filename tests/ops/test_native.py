@@ -10,7 +10,7 @@ import scipy.sparse
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph import sparse
-from symgraph.compile.lowering import _RULES
+from symgraph.compile.lowering import rule_for
 from symgraph.compile.rules.host import HostRule
 from symgraph.compile.variant import lower_variant
 from symgraph.graph.composite import Composite
@@ -31,13 +31,10 @@ PYTHON_FUNCTIONS = {"sparse.solve"}
 
 
 def test_each_op_that_python_computes_is_listed():
-    def rule(kind):
-        return next((_RULES[base] for base in kind.__mro__ if base in _RULES), None)
-
     kinds = [
         x for x in Op.constructors.values() if isinstance(x, type) and x.__module__.startswith("symgraph")
     ]
-    in_python = [kind for kind in kinds if kind is not HostOp and rule(kind) is HostRule]
+    in_python = [kind for kind in kinds if kind is not HostOp and rule_for(kind) is HostRule]
     assert {kind.__name__ for kind in in_python} == PYTHON_OPS
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
-from symgraph.compile import native
+from symgraph.compile import native, variant
 
 every_host_mode = pytest.mark.parametrize("mode", ["llvm", "numba", "numpy"])
 CHANGES = {
@@ -78,7 +78,7 @@ def test_a_mask_and_its_count_come_from_the_same_value(monkeypatch):
 
 
 def test_a_shape_that_changes_during_every_compilation(monkeypatch):
-    variables, lower_variant = [sg.shared(np.ones(3)) for _ in range(4)], native.lower_variant
+    variables, lower_variant = [sg.shared(np.ones(3)) for _ in range(4)], variant.lower_variant
     unchanged = list(variables)
 
     def compile_and_resize(*arguments):
@@ -86,7 +86,7 @@ def test_a_shape_that_changes_during_every_compilation(monkeypatch):
             unchanged.pop().set_value(np.ones(5))
         return lower_variant(*arguments)
 
-    monkeypatch.setattr(native, "lower_variant", compile_and_resize)
+    monkeypatch.setattr(variant, "lower_variant", compile_and_resize)
     assert sg.function([], sum(x.sum() for x in variables))() == 20
 
 

@@ -130,7 +130,7 @@ def test_an_entry_that_was_made_without_the_secret_is_a_miss(tmp_path, monkeypat
 
 @needs_windows
 def test_the_secret_is_made_once_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache.platformdirs, "user_data_dir", lambda *_, **__: tmp_path)
+    monkeypatch.setattr("platformdirs.user_data_dir", lambda *_, **__: tmp_path)
     secret = cache._secret.__wrapped__
     first = secret()
     assert (len(first), secret()) == (32, first)

@@ -9,6 +9,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.tensor import linalg as L
 from tests.helpers import assert_same, compiled, derivative_checker, op_names, run
+from tests.process.programs import python
 
 N = np.linalg
 
@@ -199,3 +200,15 @@ def test_a_square_product_of_a_streamed_operand_keeps_no_result_for_each_chunk(r
     f = compiled(lambda a, v: a.T @ T.tril(T.outer(v, v)), a, v)
     assert_same(f(a, v), a.T @ np.tril(np.outer(v, v)))
     assert f.stats.scratch_bytes < 1.5 * a.nbytes
+
+
+def test_lapack_is_called_without_scipy_linalg_which_still_imports_whole():
+    script = """
+        import sys
+        a = T.dmatrix()
+        factor = sg.function([a], T.linalg.cholesky(a))(4 * np.eye(300))
+        print(factor.trace(), "scipy" in sys.modules, "scipy.linalg" in sys.modules)
+        from scipy import linalg
+        print(linalg.cholesky(4 * np.eye(3)).trace(), "dpotrf" in linalg.cython_lapack.__pyx_capi__)
+    """
+    assert python(script).split() == ["600.0", "True", "False", "6.0", "True"]

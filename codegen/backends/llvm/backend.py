@@ -19,6 +19,7 @@ from symgraph_codegen.backends.llvm.threads import POOL, ThreadSettings
 from symgraph_codegen.backends.llvm.wrapper import Dispatcher, Linked, Wrapper
 from symgraph_codegen.ir.expr import Expr
 from symgraph_codegen.ir.fingerprint import Fingerprint
+from symgraph_codegen.runtime.cache import DiskCache
 from symgraph_codegen.runtime.lock import COMPILE_LOCK, compiling
 from symgraph_codegen.runtime.memory import HOST_MEMORY, Memory, Spare
 from symgraph_codegen.target import Target
@@ -40,6 +41,10 @@ class LlvmBackend(Compiler[Module]):
         from symgraph_codegen.backends.llvm.scalar import is_native
 
         return is_native(target, expr)
+
+    def prepare(self, target: Target, cache: DiskCache) -> None:
+        cpython.object_addresses()  # an unsupported interpreter is refused before any work is done
+        Linker(target, cache).prepare(RUNTIME)
 
     def schedule(self, compilation: Compilation[Module]) -> "Schedule":
         from symgraph_codegen.passes.base import Context
@@ -101,7 +106,7 @@ def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fing
         linker.prepare([x for name in convolutions for x in routines_of(name, compilation.target)])
     module = compilation.code
     translations = [jit.Translation(piece, compilation.target) for piece in module.pieces(POOL.threads)]
-    linker.prepare(module.imports)
+    linker.addresses([*module.imports, *RUNTIME])  # links the routines while LLVM works on the program
     kernels = [x for x in statements if isinstance(x, loops.Kernel)]
     functions = {id(x): position for position, x in enumerate(fingerprint.functions)}
     symbols = {x: position for position, x in enumerate(fingerprint.symbols)}
@@ -124,12 +129,10 @@ def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fing
 
 class LlvmExecutable(Executable):
     def __init__(self, backend: LlvmBackend, compilation: Compilation[Module], bindings: Bindings) -> None:
-        cpython.object_addresses()  # an unsupported interpreter is refused before any work is done
         POOL.follow(backend.threads)  # the process may have been pinned to other cores meanwhile
         self.compilation = replace(compilation)  # without the loop tree and the source, which are large
         options, target, cache = compilation.options, compilation.target, bindings.cache
         linker, fingerprint = Linker(target, cache), Fingerprint(compilation.signature, compilation.program)
-        linker.prepare(RUNTIME)
         key = jit.cache_key(f"{options}{bool(backend.blas_table)}{fingerprint.text}", target)
         # Guard pages need the loop tree that the code was made from, and the cache does not keep that.
         if not options.check_memory and (cached := cache.get(key)):
@@ -174,7 +177,6 @@ class LlvmExecutable(Executable):
 
         with COMPILE_LOCK:
             linker = Linker(self.compilation.target, self.wrapper.bindings.cache)
-            linker.prepare([name])
             return Callback(linker.routine, name, self.wrapper, self.compilation.signature, arguments)
 
     @cached_property

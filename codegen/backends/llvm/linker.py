@@ -15,12 +15,15 @@ from symgraph_codegen.target import Target
 RUNTIME = ("entry", "dispatch", "pool_worker")
 CALLBACKS = ("callback.density", "callback.transform", "callback.release")
 
-_loaded: dict[tuple[tuple[str, ...], Target], Any] = {}
-
 
 class ObjectCode(NamedTuple):
     objects: list[bytes]
     imports: list[str]  # the symbols that they need
+
+
+# By the routines of a library, and their target. The compile lock guards both.
+_pending: dict[tuple[tuple[str, ...], Target], Callable[[], ObjectCode]] = {}
+_loaded: dict[tuple[tuple[str, ...], Target], Any] = {}
 
 
 class Linker:
@@ -28,13 +31,12 @@ class Linker:
 
     def __init__(self, target: Target, cache: DiskCache) -> None:
         self.target, self.cache = target, cache
-        self.pending: dict[tuple[str, ...], Callable[[], ObjectCode]] = {}
 
     def prepare(self, imports: Sequence[str]) -> None:
         """Start compiling the shared routines among `imports`."""
         for library in filter(None, map(_library_of, imports)):
-            if (library, self.target) not in _loaded and library not in self.pending:
-                self.pending[library] = self._start(library)
+            if (key := (library, self.target)) not in _loaded and key not in _pending:
+                _pending[key] = self._start(library)
 
     def _start(self, library: tuple[str, ...]) -> Callable[[], ObjectCode]:
         key = jit.cache_key(str(library), self.target)
@@ -53,18 +55,23 @@ class Linker:
         return finish
 
     def link(self, code: ObjectCode, exports: Sequence[str], known: Mapping[str, int] | None = None) -> Any:
-        self.prepare(code.imports)
-        addresses = {name: (known or {}).get(name) or self._address(name) for name in code.imports}
-        found = {name: address for name, address in addresses.items() if address is not None}
-        return jit.load(code.objects, found, list(exports))
+        given = {name: address for name, address in (known or {}).items() if address and name in code.imports}
+        found = self.addresses([name for name in code.imports if name not in given])
+        return jit.load(code.objects, given | found, list(exports))
+
+    def addresses(self, imports: Sequence[str]) -> dict[str, int]:
+        """Of those that the JIT does not find by itself. This links any shared routines among them."""
+        self.prepare(imports)
+        return {name: address for name in imports if (address := self._address(name)) is not None}
 
     def routine(self, name: str) -> int:
-        """The address of a shared routine, which must have been prepared."""
+        """The address of a shared routine."""
         library = _library_of(name)
         assert library is not None
-        if (library, self.target) not in _loaded:
-            _loaded[library, self.target] = jit.keep_forever(self.link(self.pending[library](), library))
-        return int(_loaded[library, self.target][name])
+        if (key := (library, self.target)) not in _loaded:
+            self.prepare([name])
+            _loaded[key] = jit.keep_forever(self.link(_pending.pop(key)(), library))
+        return int(_loaded[key][name])
 
     def _address(self, name: str) -> int | None:
         """None for a function of the C library, which the JIT finds by itself."""

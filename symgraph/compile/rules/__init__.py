@@ -1,4 +1,7 @@
-"""The lowering rules, a file for each group of ops. Importing them registers them."""
+"""The lowering rules, a file for each group of ops. Importing them registers them.
+
+Those in `lowering.DEFERRED_RULES` are imported when a graph first has one of their ops.
+"""
 
 from symgraph.compile.rules import (
     collective,
@@ -6,10 +9,8 @@ from symgraph.compile.rules import (
     convolution,
     custom,
     elementwise,
-    fourier,
     host,
     indexing,
-    linalg,
     reductions,
     sorting,
 )
@@ -20,10 +21,8 @@ __all__ = [
     "convolution",
     "custom",
     "elementwise",
-    "fourier",
     "host",
     "indexing",
-    "linalg",
     "reductions",
     "sorting",
 ]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, partial
-from importlib import import_module, metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ import numpy as np
 from symgraph_codegen.backends.llvm import gemm
 from symgraph_codegen.backends.llvm.jit import keep_forever
 from symgraph_codegen.backends.llvm.matmul.base import MatmulBackend, Unusable, Version, self_test
-from symgraph_codegen.runtime.routines import routine_address
+from symgraph_codegen.runtime.routines import cython_module, routine_address
 
 
 def _new_table() -> Any:
@@ -103,7 +103,7 @@ class OpenBLAS(Blas):
         super().__init__(_SCIPY_TABLE)
 
     def _load(self) -> Version:
-        wrappers = import_module("scipy.linalg.cython_blas")
+        wrappers = cython_module("scipy.linalg.cython_blas")
         library = _blas_behind(wrappers.__file__)
         configuration = _function(library, ["openblas_get_config"], "this SciPy is not built on OpenBLAS")
         configuration.restype = ctypes.c_char_p
@@ -140,6 +140,8 @@ class MKL(Blas):
             root = Path(os.path.expanduser(self._folder))
             files = [x for inner in ("", "lib", "lib/intel64", "bin") for x in (root / inner).glob(_RUNTIME)]
         else:
+            from importlib import metadata  # which is slow to import
+
             try:
                 files = [Path(x.locate()) for x in metadata.files("mkl") or () if x.match(_RUNTIME)]
             except metadata.PackageNotFoundError:
