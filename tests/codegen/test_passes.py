@@ -1,6 +1,7 @@
 """Each pass keeps its invariants and leaves its input alone, and no heuristic decides a result."""
 
 import dataclasses
+import random
 from itertools import pairwise
 
 import numpy as np
