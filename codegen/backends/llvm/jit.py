@@ -1,5 +1,6 @@
 """Turning LLVM IR into machine code, and loading that into the process."""
 
+import atexit
 import ctypes
 import itertools
 import os
@@ -35,6 +36,14 @@ def _before_fork() -> None:
 def _after_fork() -> None:
     _llvm().ffi.lib._lock.__exit__()
     COMPILE_LOCK.release()
+
+
+@atexit.register
+def _finish_compiling() -> None:
+    """LLVM aborts if the process destroys its globals while a daemon thread is compiling."""
+    with COMPILE_LOCK:
+        for thread in list(_translating):
+            thread.join()
 
 
 if hasattr(os, "register_at_fork"):

@@ -22,6 +22,6 @@ def preload_llvm() -> None:
 
         path = os.path.join(os.path.dirname(utils.__file__), "binding", utils.get_library_name())
         arguments = os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL
-        thread = threading.Thread(target=ctypes.CDLL(None).dlopen, args=arguments, name="symgraph-loader")
+        thread = threading.Thread(None, ctypes.CDLL(None).dlopen, "symgraph-loader", arguments, daemon=False)
         thread.start()
         os.register_at_fork(before=thread.join)  # or the child would have half a library
