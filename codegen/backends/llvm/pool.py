@@ -2,22 +2,20 @@
 
 A job is one word, the ticket: how many threads may work, and the range of chunks that nobody has taken.
 The caller takes chunks from the front and workers from the back, so each tends to revisit its own rows,
-and a worker that is asleep or descheduled holds up only a chunk that it has already taken.
+and a worker that is asleep or descheduled holds up the job only if it has already taken a chunk.
 """
 
 from symgraph_codegen.backends.llvm import float_mode, system
 from symgraph_codegen.backends.llvm.abi import Hook, call_hook
 from symgraph_codegen.backends.llvm.builder import (
-    FALSE,
     POINTER,
-    TRUE,
     VOID,
     Builder,
     Module,
     Value,
     constant,
 )
-from symgraph_codegen.dtypes import BOOL, INT32, INT64
+from symgraph_codegen.dtypes import INT32, INT64
 
 # Words of the pool's state. Those that different threads write are a cache line apart, which is 128 bytes
 # on Apple's processors.
@@ -36,7 +34,7 @@ def thread_count(b: Builder) -> Value:
 
 
 def define_pool_routines(module: Module) -> None:
-    for define in (_define_take_chunk, _define_parallel_for, _define_worker):
+    for define in (_define_take_chunks, _define_parallel_for, _define_worker):
         define(module)
 
 
@@ -67,24 +65,30 @@ def _decode(b: Builder, ticket: Value, worker: Value) -> tuple[Value, Value, Val
     return first, end, b.all(b.compare(first, "slt", end), b.compare(worker, "slt", b.op("lshr", ticket, 32)))
 
 
-def _define_take_chunk(module: Module) -> None:
-    """Try to run one chunk. False if none is left."""
-    b = module.function("take_chunk", BOOL, worker=INT64)
-    (worker,) = b.parameters
-    scratch = float_mode.scratch_word(b)
-    ticket, is_caller = b.atomic_load(_word(b, TICKET)), b.compare(worker, "eq", 0)
-    first, end, available = _decode(b, ticket, worker)
-    b.return_if(b.negate(available), FALSE)
-    rest = b.add(ticket, b.select(is_caller, 1, -(1 << 16)))
-    exchange = b.emit(f"cmpxchg {_word(b, TICKET)}, {ticket}, {rest} seq_cst seq_cst", INT64)
-    # The job cannot end while we hold one of its chunks, so only now is it safe to read.
-    with b.when(b.emit(f"extractvalue {{i64, i1}} {exchange.ref}, 1", BOOL)):
-        with b.when(b.negate(is_caller)):
-            float_mode.set_mode(b, scratch, b.load(_word(b, FLOAT_MODE)))
-        chunk = b.select(is_caller, first, b.sub(end, 1))
-        b.call(b.load(_word(b, FUNCTION), POINTER), VOID, b.load(_word(b, FRAME), POINTER), chunk, worker)
-        b.atomic("add", _word(b, FINISHED), 1)
-    b.ret(TRUE)
+def _define_take_chunks(module: Module) -> None:
+    """Run chunks until none is left, and give their number. `ticket` is the value that was last seen.
+
+    A word that another core has touched can take a quarter of a microsecond to fetch. So the ticket is not
+    read before it is exchanged, and a worker reports all of its chunks at once.
+    """
+    b = module.function("take_chunks", INT64, worker=INT64, ticket=INT64)
+    worker, seen = b.parameters
+    scratch, is_caller = float_mode.scratch_word(b), b.compare(worker, "eq", 0)
+    with b.loop(0, 1 << 62, carried=[seen, constant(0)]) as attempt:
+        ticket, count = attempt.carried
+        first, end, available = _decode(b, ticket, worker)
+        b.return_if(b.negate(available), count)
+        rest = b.add(ticket, b.select(is_caller, 1, -(1 << 16)))
+        exchange = b.emit(f"cmpxchg {_word(b, TICKET)}, {ticket}, {rest} seq_cst seq_cst", INT64)
+        found = b.emit(f"extractvalue {{i64, i1}} {exchange.ref}, 0", INT64)
+        # The job cannot end before our chunks are reported, so only now is it safe to read.
+        with b.when(is_taken := b.compare(found, "eq", ticket)):
+            with b.when(b.negate(is_caller)):
+                float_mode.set_mode(b, scratch, b.load(_word(b, FLOAT_MODE)))
+            chunk = b.select(is_caller, first, b.sub(end, 1))
+            b.call(b.load(_word(b, FUNCTION), POINTER), VOID, b.load(_word(b, FRAME), POINTER), chunk, worker)
+        attempt.carried = [b.select(is_taken, rest, found), b.add(count, b.select(is_taken, 1, 0))]
+    b.ret(attempt.carried[1])
 
 
 def _define_parallel_for(module: Module) -> None:
@@ -106,7 +110,8 @@ def _define_parallel_for(module: Module) -> None:
     job = {FUNCTION: kernel, FRAME: words, FLOAT_MODE: float_mode.get_mode(b, scratch), FINISHED: constant(0)}
     for position, value in job.items():
         b.store(_word(b, position), value)
-    b.atomic("xchg", _word(b, TICKET), b.op("or", b.op("shl", threads, 32), b.op("shl", chunks, 16)))
+    ticket = b.add(b.op("or", b.op("shl", threads, 32), b.op("shl", chunks, 16)), 1)  # chunk 0 is ours
+    b.atomic("xchg", _word(b, TICKET), ticket)
     with b.loop(1, threads) as worker:
         state = _word(b, b.add(b.mul(worker.counter, WORKER_WORDS), WORKERS))
         with (
@@ -114,8 +119,10 @@ def _define_parallel_for(module: Module) -> None:
             b.when(b.compare(b.atomic("xchg", state, 0), "ne", 0)),
         ):
             b.call("PyThread_release_lock", VOID, b.item(state, LOCK, POINTER))
-    with b.loop(0, 1 << 62) as attempt, b.when(b.negate(b.call("take_chunk", BOOL, 0))):
-        with b.when(b.compare(b.atomic_load(_word(b, FINISHED)), "eq", chunks), returns=True):
+    b.call(kernel, VOID, words, 0, 0)
+    with_workers = b.sub(b.sub(chunks, 1), b.call("take_chunks", INT64, 0, ticket))
+    with b.loop(0, 1 << 62) as attempt:
+        with b.when(b.compare(b.atomic_load(_word(b, FINISHED)), "eq", with_workers), returns=True):
             b.atomic("xchg", _word(b, IN_USE), 0)
             b.ret()
         _pause(b)
@@ -136,7 +143,10 @@ def _define_worker(module: Module) -> None:
         # On a crowded machine the caller may share our core, and be waiting for it.
         with b.when(b.compare(b.op("urem", b.add(turn.carried[0], 1), _SPINS_BETWEEN_YIELDS), "eq", 0)):
             system.yield_core(b)
-        idle = b.select(b.call("take_chunk", BOOL, worker), 0, b.add(turn.carried[0], 1))
+        count = b.call("take_chunks", INT64, worker, b.atomic_load(_word(b, TICKET)))
+        with b.when(has_worked := b.compare(count, "ne", 0)):
+            b.atomic("add", _word(b, FINISHED), count)
+        idle = b.select(has_worked, 0, b.add(turn.carried[0], 1))
         tired = b.compare(idle, "sgt", _SPINS_BEFORE_SLEEP)
         with b.when(tired):
             b.atomic("xchg", state, 1)
