@@ -41,6 +41,7 @@ class Heuristics:
     max_unrolled_length: int = 12  # of a loop that is unrolled if that is estimated to pay...
     max_unrolled_copies: int = 36  # ...as long as no task gets more copies of its body,
     max_unrolled_cost: int = 1200  # and its whole family gets no more code than this
+    min_piece_width: int = 16  # of a joined array whose pieces are written side by side
     unrolled_sort: int = 12  # a row this short is sorted by a network in line, with no call
 
     # Placement
@@ -143,6 +144,7 @@ class Heuristics:
     block_elements: int = 4096  # a few arrays of this size stay in the first-level cache
     conflicting_stride: int = 512  # bytes; lines that lie multiples of this apart share a few sets of a cache
     min_short_rows: int = 64  # in a block of short rows
+    few_uneven_rows: int = 64  # fewer are cut into an even number of equal blocks
     min_summed_rows: int = 8  # in a block whose columns are summed
     min_contiguous_rows: int = 64  # in a block whose rows are the innermost loop
     max_block_bytes: int = 3 << 20  # of one thread's scratch, in a kernel that streams a matmul

@@ -106,6 +106,7 @@ class _Priority(NamedTuple):
 
     is_commit: bool
     is_final: bool
+    is_history: bool  # of a carry. It is best copied in the nest that overwrites the carry.
     weight: int
     is_pass: bool  # over data. A scalar or a fill that came between two such loops would keep them apart.
     position: int
@@ -122,6 +123,8 @@ class _Dependencies:
         self.large_together = _large_together(tasks, heuristics)
         self.position = {task: position for position, task in enumerate(tasks)}
         self.overwrites = {value: cell for cell, value in given.copies.items()}
+        values = {x: x.writes[0].value for x in tasks if given.body.is_step and x.writes and not x.combine}
+        self.histories = {task for task, x in values.items() if x.op == "load" and x.source in given.copies}
         self.streams: dict[Task, list[Task]] = {}
         needs: dict[Task, dict[Task, None]] = {}
         makers = {stage: task for task in tasks if not task.is_commit for stage in task.results}
@@ -188,7 +191,8 @@ class _Dependencies:
     def priority(self, task: Task) -> _Priority:
         weight = 0 if self.is_small(task) else self.work(task).bit_length()
         is_pass = bool(task.loops and task.loads)
-        return _Priority(task.is_commit, self.is_final[task], weight, is_pass, self.position[task], task)
+        is_history, position = task in self.histories, self.position[task]
+        return _Priority(task.is_commit, self.is_final[task], is_history, weight, is_pass, position, task)
 
 
 def _large_together(tasks: Sequence[Task], heuristics: Heuristics) -> set[Task]:

@@ -127,7 +127,7 @@ class _Run:
             self.axes[task.stage] = [task.writes[0].at.index(loop) for loop in loops]
             return True
         self.totals[task.stage] = task
-        return not (task.fold or task.is_streamed or task.is_indexed)
+        return bool(task.combine) and not (task.fold or task.is_streamed or task.is_indexed)
 
     def _runs_over_batch(self, at: Sequence[Size]) -> bool:
         return tuple(loop.extent for loop in dict.fromkeys(loops_of(at))) == self.batch

@@ -45,7 +45,7 @@ def choose_rows(given: TaskList, target: Target) -> TaskList:
             replace(x, row=x.contraction.rows) if x.contraction and len(x.loops) == 3 else x for x in tasks
         ]
     elif given.body.is_step:
-        batch = _stencil_rows(tasks, target.heuristics)
+        batch = _divided_rows(tasks, target.heuristics)
     return replace(given, tasks=tuple(tasks), batch=batch)
 
 
@@ -216,12 +216,14 @@ def _recurrent_batch(tasks: Sequence[Task], heuristics: Heuristics) -> Size | No
     return batch
 
 
-def _stencil_rows(tasks: Sequence[Task], heuristics: Heuristics) -> Size | None:
-    """The rows of a step's largest task, if threads divide it and it is elementwise.
+def _divided_rows(tasks: Sequence[Task], heuristics: Heuristics) -> Size | None:
+    """The rows of a step's largest task, if threads divide it and it is elementwise or a matmul.
 
     The step's cheap tasks are then divided alike, or they would pull every thread's rows into one cache.
     """
     largest = max(tasks, key=lambda task: estimate(task.work), default=None)
-    if largest is None or largest.row is None or largest.combine:
+    if largest is None or largest.row is None or estimate(largest.work) < heuristics.parallel_work:
         return None
-    return largest.row.extent if estimate(largest.work) >= heuristics.parallel_work else None
+    if largest.contraction and len(largest.loops) == 3:
+        return largest.contraction.rows.extent
+    return None if largest.combine else largest.row.extent

@@ -20,6 +20,7 @@ from symgraph_codegen.passes.layouts import choose_layouts
 from symgraph_codegen.passes.merged_rows import merge_rows
 from symgraph_codegen.passes.one_pass import merge_reductions
 from symgraph_codegen.passes.panels import share_panels
+from symgraph_codegen.passes.pieces import split_joins
 from symgraph_codegen.passes.placement import find_expanding, place
 from symgraph_codegen.passes.rows import choose_rows
 from symgraph_codegen.passes.scatters import privatize_scatters
@@ -45,6 +46,7 @@ PASSES: list[Pass] = [
     choose_rows,
     privatize_scatters,
     choose_layouts,
+    split_joins,
     fuse,  # a GroupList for each body
     cache_costly_values,
     loop_over_items,

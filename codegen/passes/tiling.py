@@ -139,7 +139,12 @@ class Tiling:
             cached = self.target.processor.caches[0].size // max(estimate(self._row_bytes(tasks)), 1)
             block = min(block, max(min(shared, cached), self.heuristics.min_short_rows))
         block = maximum(block, fewest)
-        return 1 << block.bit_length() - 1 if isinstance(block, int) else block
+        if not isinstance(block, int):
+            return block
+        block = 1 << block.bit_length() - 1
+        if fewest == 1 and isinstance(self.rows, int) and block < self.rows < self.heuristics.few_uneven_rows:
+            return ceiling(self.rows, round_up(ceiling(self.rows, block), 2))  # 10 + 10 rows, not 16 + 4
+        return block
 
     def _sums_only_rows(self, task: Task) -> bool:
         """Whether its column sums need several rows to stay in registers. An image has pixels enough."""

@@ -11,7 +11,11 @@ from symgraph.graph.sizes import Operand
 from symgraph.graph.traversal import substitute, toposort
 from symgraph.graph.variable import Constant, Op, TensorType, Variable
 from symgraph.ops.branches import eager_part
+from symgraph.ops.elemwise import Elemwise
+from symgraph.ops.indexing import Slice, Subtensor
 from symgraph.ops.inference import has_data_dependent_size, size_nodes
+from symgraph.ops.scalar import Add, Mul, Neg, Sigmoid, Sub, Switch, Tanh
+from symgraph.ops.views import Concatenate, Shape
 
 # One result of a loop: a kind, and a variable that the step computes. The kinds are "history" (its value at
 # every step), "last" (its value at the last step that ran) and "final" (a carry's value after that step).
@@ -56,8 +60,30 @@ class Body:
     @cached_property
     def residuals(self) -> tuple[Variable, ...]:
         """What the gradient reads from the forward loop's histories. It recomputes the rest."""
-        costly = [] if self.has_varying_sizes else [x for x in self.order if x.op and x.op.is_costly]
-        return (*self.carries, *costly)
+        if self.has_varying_sizes:
+            return self.carries
+        costly = [x for x in self.order if x.op and x.op.is_costly]
+        return (*self.carries, *costly, *(self._gates(costly) if costly else ()))
+
+    def _gates(self, costly: Sequence[Variable]) -> list[Variable]:
+        """The activations of what comes elementwise from costly values. If there are any, its slices too.
+
+        An activation's slope needs only its result. So a recurrent cell stores its gates in place of its
+        matmul, along with any slice of that which the gradient still reads.
+        """
+        # A logarithm of a sigmoid is stable only if the rewrite rules can still see the sigmoid.
+        exposed: set[Variable] = set()
+        for x in reversed(self.order):
+            if x.op and not x.op.is_costly and (x in exposed or not _is_plain(x.op)):
+                exposed.update(x.inputs)
+        eager, derived = eager_part([*self.updates, *self.outputs, *self.stops]), set(costly)
+        for x in self.order:
+            keeps_axes = any(y in derived and _unit_axes(y) == _unit_axes(x) for y in x.inputs)
+            if keeps_axes and isinstance(x.op, Elemwise | Slice | Subtensor):
+                derived.add(x)
+        kept = [x for x in self.order if x in derived and x in eager and x not in exposed]
+        gates = [x for x in kept if x.op in (Sigmoid, Tanh)]
+        return gates and [*gates, *(x for x in kept if isinstance(x.op, Subtensor))]
 
     def leaves(self, inputs: Sequence[Operand]) -> dict[Variable, Operand]:
         """The placeholders as shape rules see them. Only an invariant can have a known integer value."""
@@ -68,6 +94,16 @@ class Body:
 
 Op.constructors["Body"] = Body
 copyreg.pickle(Body, lambda body: (load_record, (VERSION, "Body", parameters_of(body))))
+
+
+def _is_plain(op: Op) -> bool:
+    """Whether it is an op of a recurrent cell, of which neither the value nor a slope takes a logarithm."""
+    is_view = isinstance(op, Slice | Subtensor | Concatenate | Shape)
+    return is_view or op in (Add, Sub, Mul, Neg, Switch, Sigmoid, Tanh)
+
+
+def _unit_axes(x: Variable) -> list[bool]:
+    return [size == 1 for size in x.type.shape]
 
 
 def placeholder(like: Variable, item: bool = False) -> Variable:

@@ -235,6 +235,7 @@ CHECKS = {
     "choose_rows": [streams_are_read_by_row],
     "privatize_scatters": [],
     "choose_layouts": [],
+    "split_joins": [],
     "fuse": [groups_respect_dependencies],
     "cache_costly_values": [],
     "loop_over_items": [],

@@ -35,6 +35,7 @@ SMALL_IS_LARGE |= {
     "min_item_run_bytes": 0,
     "min_private_tables": 0,
     "min_planned_work": 0,
+    "min_piece_width": 2,
 }
 
 
@@ -48,7 +49,11 @@ def attention(x, w, table, rows):
 
 
 def recurrence(x, w, table, rows):
-    states = sg.scan(lambda row, h: T.tanh(h @ w + table[row]), rows, x)[0]
+    def step(row, h):
+        gates = h @ T.concatenate([w, w.T], 1)
+        return T.tanh(gates[:, :12] + table[row]) * T.nnet.sigmoid(gates[:, 12:])
+
+    states = sg.scan(step, rows, x)[0]
     return T.sum(states**2), [w, table]
 
 

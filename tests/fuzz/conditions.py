@@ -28,6 +28,7 @@ _SHRUNK = {
     "cached_elements": 32,
     "expansion_factor": 2,
     "min_matmul_work": 64,
+    "min_piece_width": 2,
     "min_panel_reuse": 1,
     "min_panel_work": 200,
     "min_packed_elements": 32,
