@@ -10,7 +10,7 @@ from typing import NamedTuple
 from symgraph_codegen.dtypes import BOOL
 from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir import sizes
-from symgraph_codegen.ir.expr import COMPARISONS, Expr, Rewriter, const, postorder
+from symgraph_codegen.ir.expr import COMPARISONS, Expr, Rewriter, const, postorder, value_of
 from symgraph_codegen.ir.loops import Accumulate, Let, Loop, Statement, Store
 from symgraph_codegen.ir.sizes import (
     MAX_ELEMENTS,
@@ -24,7 +24,9 @@ from symgraph_codegen.ir.sizes import (
     stride,
 )
 from symgraph_codegen.passes.cost import elements
+from symgraph_codegen.passes.nest_cost import lanes_for
 from symgraph_codegen.records import record
+from symgraph_codegen.target import Target
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
@@ -95,6 +97,31 @@ def _as_test(comparison: Expr) -> _Test | None:
         return _Test(counter, edge, edge + 1, op == "ne", op == "ne")
     edge += op in ("le", "gt")
     return _Test(counter, edge, edge, op in ("lt", "le"), op in ("gt", "ge"))
+
+
+def flattened_tests(exprs: Sequence[Expr], outer: Index, inner: Index, target: Target) -> dict[Expr, Expr]:
+    """Each test of `outer` as one of the position within both loops, which can then collapse.
+
+    That pays only if `inner` would leave lanes idle, as the colours of a pixel do. Otherwise there are none.
+    """
+    if not (target.vectorizes and isinstance(inner.extent, int) and inner.extent < target.vector_bytes):
+        return {}
+    lanes = lanes_for(exprs, target)
+    if inner.extent == lanes or inner.extent >= 1.5 * lanes:
+        return {}
+    position, found = value_of(outer * inner.extent + inner), {}
+    for expr in exprs:
+        if expr.op in COMPARISONS and outer in expr.free and (test := _as_test(expr)):
+            # Clipping an edge to the axis changes no answer, and keeps the product from overflowing.
+            edges = (minimum(maximum(x, 0), outer.extent) for x in (test.start, test.stop))
+            start, stop = (value_of(x * inner.extent) for x in edges)
+            if test.below and test.above:
+                found[expr] = (position < start) | (position >= stop)
+            elif test.below or test.above:
+                found[expr] = position < start if test.below else position >= stop
+            else:
+                found[expr] = (position >= start) & (position < stop)
+    return found
 
 
 def split_at_borders(loop: Loop, interior: Interior) -> list[Statement]:

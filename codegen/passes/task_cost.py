@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from symgraph_codegen.ir.expr import postorder
+from symgraph_codegen.ir.expr import Expr, postorder
 from symgraph_codegen.ir.sizes import Index, Size, estimate, lookups_in
 from symgraph_codegen.ir.stages import Stage
+from symgraph_codegen.passes.borders import flattened_tests
 from symgraph_codegen.passes.cost import elements, is_thin
 from symgraph_codegen.passes.nest_cost import (
     Access,
@@ -63,8 +64,19 @@ class NestModel:
         # For each access, the steps of the loops along each axis.
         self.accesses = [(kind, x, [steps_of(y, self.loops) for y in at]) for kind, x, at in accesses]
         self.stages = {stage for _, stage, _ in accesses}
-        self.reads_positions = any(x.op == "index" and x.free for x in exprs)
+        self.collapsible = self._collapsible(exprs)
         self.first_vector = first_vector(tasks[0], target)
+
+    def _collapsible(self, exprs: Sequence[Expr]) -> range:
+        """The loops that no use of a position keeps from joining the next one."""
+        last, positions = len(self.loops) - 1, {x for x in exprs if x.op == "index" and x.free}
+        if not positions or last < 1:
+            return range(last)
+        outer, inner = self.loops[-2:]
+        tests = flattened_tests(exprs, outer, inner, self.target)
+        used = (arg for x in exprs if x not in tests for arg in x.args if arg in positions)
+        is_flat = tests and all(x.free.isdisjoint((outer, inner)) for x in used)
+        return range(last - 1, last) if is_flat else range(0)
 
     def added_code(self, unrolled: Sequence[Index]) -> int:
         """How many operations and accesses unrolling these loops would add."""
@@ -85,7 +97,7 @@ class NestModel:
         ]
         trips: list[Size] = [loop.extent for loop in loops]
         # Where a loop continues the one inside it, the two are collapsed into that one.
-        for n in () if self.reads_positions else range(len(loops) - 1):
+        for n in self.collapsible:
             length = estimate(trips[n + 1])
             if all((x := a.steps[n + 1]) is not None and a.steps[n] == x * length for a in accesses):
                 trips[n : n + 2] = 1, trips[n] * trips[n + 1]

@@ -20,7 +20,7 @@ from symgraph_codegen.ir.sizes import (
     stride,
     volume,
 )
-from symgraph_codegen.passes.borders import Interior, find_interior, split_at_borders
+from symgraph_codegen.passes.borders import Interior, find_interior, flattened_tests, split_at_borders
 from symgraph_codegen.passes.cost import elements
 from symgraph_codegen.passes.nest_cost import (
     Access,
@@ -97,7 +97,8 @@ def arrange(
 ) -> Arrangement:
     heuristics = target.heuristics
     single = {loop.counter: loop.start for loop in ranges if loop.trips == 1}
-    loops, sinks = _collapsed([loop for loop in ranges if loop.trips != 1], _substituted(sinks, single))
+    loops = [loop for loop in ranges if loop.trips != 1]
+    loops, sinks = _collapsed(loops, _rewritten(sinks, Rewriter(single)), target)
     exprs = _expressions(sinks)
     lanes, counters = lanes_for(exprs, target), [loop.counter for loop in loops]
     accesses = [
@@ -144,18 +145,22 @@ def _expressions(sinks: Sequence[Sink]) -> list[Expr]:
     return postorder(expr for sink in sinks for expr in (sink.value, *lookups_in([sink.offset])))
 
 
-def _substituted(sinks: Sequence[Sink], values: dict[Index, Size]) -> list[Sink]:
-    rewrite = Rewriter(values)
+def _rewritten(sinks: Sequence[Sink], rewrite: Rewriter) -> list[Sink]:
     return [
         replace(sink, offset=rewrite.sizes([sink.offset])[0], value=rewrite(sink.value)) for sink in sinks
     ]
 
 
-def _collapsed(loops: list[Range], sinks: list[Sink]) -> tuple[list[Range], list[Sink]]:
+def _collapsed(loops: list[Range], sinks: list[Sink], target: Target) -> tuple[list[Range], list[Sink]]:
     """Join neighbouring loops that every address walks as if they were one."""
     for depth in reversed(range(len(loops) - 1)):
         outer, inner = loops[depth : depth + 2]
-        addresses = {sink.offset for sink in sinks} | {at for expr in _expressions(sinks) for at in expr.at}
+        exprs, flat = _expressions(sinks), sinks
+        is_whole_row = inner is loops[-1] and inner.stop == inner.counter.extent
+        if is_whole_row and (tests := flattened_tests(exprs, outer.counter, inner.counter, target)):
+            flat = _rewritten(sinks, Rewriter(known=tests))
+            exprs = _expressions(flat)
+        addresses = {sink.offset for sink in flat} | {at for expr in exprs for at in expr.at}
         steps = [(stride(at, outer.counter), stride(at, inner.counter)) for at in addresses]
         length = inner.stop
         if inner.start == 0 and all(a is not None and b is not None and a == b * length for a, b in steps):
@@ -164,7 +169,7 @@ def _collapsed(loops: list[Range], sinks: list[Sink]) -> tuple[list[Range], list
             loops[depth : depth + 2] = [
                 Range(counter, outer.start * length, outer.stop * length, outer.trips * length, multiple)
             ]
-            sinks = _substituted(sinks, {outer.counter: 0, inner.counter: counter})
+            sinks = _rewritten(flat, Rewriter({outer.counter: 0, inner.counter: counter}))
     return loops, sinks
 
 

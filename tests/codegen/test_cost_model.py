@@ -137,6 +137,24 @@ def test_the_interior_of_a_stencil_has_no_masks(symbolic, rng):
     assert any(len(x) >= 5 and not any(y.args for y in x) for x in reads)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_stencil_on_a_colour_image_takes_its_rows_whole(dtype, rng):
+    def stencils(image):
+        column = T.arange(image.shape[1])[:, None]
+        result = T.grad(((image[:, 2:] - image[:, :-2]) ** 2).sum(), image)
+        for test in (T.eq(column, 5), T.neq(column, 7), column > 2**45, column <= 3):
+            result = T.switch(test, result + image, result)
+        return [result]
+
+    _, tree = checked(stencils, rng.standard_normal((9, 139, 3), dtype))
+    assert vector_axes(tree, "select") == {139 * 3}
+    image = T.tensor3(dtype=dtype)
+    f = sg.function([sg.In(image, symbolic_axes=[0, 1])], stencils(image))
+    for width in (70, 6, 3):
+        pixels = rng.standard_normal((4, width, 3), dtype)
+        assert_same(f(pixels), compiled(stencils, pixels, mode="numpy")(pixels))
+
+
 def test_a_loop_over_a_short_state_is_scalar_code_with_no_call_of_pow(rng):
     def slopes(rates, start):
         def step(y):
