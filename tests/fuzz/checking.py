@@ -16,7 +16,8 @@ from tests.fuzz.steps import program
 from tests.fuzz.training import Training
 from tests.fuzz.values import LENGTHS, Builder, Choices, WideBuilder
 
-_TOLERANCES = {np.float32: 1e-4, np.float64: 1e-11}
+# Programs use float16 only where all systems round alike.
+_TOLERANCES = {np.float16: 0, np.float32: 1e-4, np.float64: 1e-11}
 _SUM_ULPS = 200
 REFUSALS = (ValueError, IndexError, TypeError)
 _SECONDS = 600  # for one case, after which the process ends. The slowest, in numba, take a tenth of this.

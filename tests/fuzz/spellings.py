@@ -8,13 +8,13 @@ import symgraph.tensor as T
 from tests.fuzz.values import Unfit
 
 
-def _matrix(b, x):
+def matrix(b, x):
     if x.ndim != 2 or not x.is_float or max(x.shape) > 301:
         return b.leaf((b.pick([17, 5, 33, 2]), b.pick([9, 40, 3])), b.float)
     return x
 
 
-def _with_slope(b, y, *sources):
+def with_slope(b, y, *sources):
     """`y`, or the gradient of a weighted total of it."""
     if b.one_in(2) or not y.is_float:
         return y
@@ -23,7 +23,7 @@ def _with_slope(b, y, *sources):
 
 
 def chain(b, x):
-    x = _matrix(b, x)
+    x = matrix(b, x)
     width = b.pick([17, 33, 9])
     y, v = b.operand((x.shape[1], width), x.dtype), b.operand((width,), x.dtype)
     forms = [
@@ -38,11 +38,11 @@ def chain(b, x):
             p @ q @ T.linalg.inv(T.eye(u.shape[0], dtype=u.dtype) + T.tanh(T.outer(u, u[::-1])) / 64) @ u
         ),
     ]
-    return _with_slope(b, b.apply(b.pick(forms), x, y, v, rounds=True), x, y, v)
+    return with_slope(b, b.apply(b.pick(forms), x, y, v, rounds=True), x, y, v)
 
 
 def one_hot(b, x):
-    x = _matrix(b, x)
+    x = matrix(b, x)
     if not x.shape[0]:
         raise Unfit
     labels, v = b.leaf(b.pick([(7,), (3, 2)]), "int64", x.shape[0]), b.operand(x.shape[:1], x.dtype)
@@ -56,7 +56,7 @@ def one_hot(b, x):
         lambda p, i, u: T.eye(3, p.shape[0], b.between(-1, 1), p.dtype) @ p,
         lambda p, i, u: np.eye(x.shape[0], dtype=x.dtype)[::-1] @ p,
     ]
-    return _with_slope(b, b.apply(b.pick(forms), x, labels, v), x, v)
+    return with_slope(b, b.apply(b.pick(forms), x, labels, v), x, v)
 
 
 def _next_row(x, k):
@@ -65,7 +65,7 @@ def _next_row(x, k):
 
 def part(b, x):
     """A small part of what is stored whole."""
-    x = _matrix(b, x)
+    x = matrix(b, x)
     if not x.shape[0]:
         raise Unfit
     y, rows = b.operand(x.shape[::-1], x.dtype), b.leaf(b.pick([(2,), ()]), "int64", x.shape[0])
@@ -83,7 +83,7 @@ def part(b, x):
         lambda p, q, i: T.stack([T.sin(p[k]) for k in range(min(x.shape[0], 6))]),
         lambda p, q, i: p[..., None] ** np.array([0, 3, 1, 2], x.dtype),
     ]
-    return _with_slope(b, b.apply(b.pick(forms), x, y, rows, rounds=True), x, y)
+    return with_slope(b, b.apply(b.pick(forms), x, y, rows, rounds=True), x, y)
 
 
 def end_of_sort(b, x):
@@ -94,7 +94,7 @@ def end_of_sort(b, x):
         b.pick([0, -1, slice(2), slice(-2, None), slice(1, 3)]),
     ]
     before = (slice(None),) * axis
-    return _with_slope(b, b.apply(lambda v: sort(v, axis)[*before, keys[0]][*before, keys[1]], x), x)
+    return with_slope(b, b.apply(lambda v: sort(v, axis)[*before, keys[0]][*before, keys[1]], x), x)
 
 
 def masked(b, x):
@@ -107,12 +107,12 @@ def masked(b, x):
         lambda u, v: T.sum((v[u > 0] - v[u > 0].mean()) ** 2),
         lambda u, v: b.pick([T.set_subtensor, T.inc_subtensor])(v[u > 0], 2 * u[u > 0]),
     ]
-    return _with_slope(b, b.apply(b.pick(forms), x, y), x)
+    return with_slope(b, b.apply(b.pick(forms), x, y), x)
 
 
 def nested_slopes(b, x):
     """A net that is written twice, each time on its own `x + 0`."""
-    x = _matrix(b, x)
+    x = matrix(b, x)
     w = b.operand((x.shape[1],) * 2, x.dtype)
 
     def residuals(p, q):
@@ -120,7 +120,7 @@ def nested_slopes(b, x):
         net = lambda z: T.sin(T.tanh(z @ q / 8) @ q / 8)  # noqa: E731
         return net(first) * T.grad(net(second).sum(), second)[:, :1]
 
-    return _with_slope(b, b.apply(residuals, x, w, rounds=True), w, x)
+    return with_slope(b, b.apply(residuals, x, w, rounds=True), w, x)
 
 
 def _attention(h, q, is_causal):
@@ -145,7 +145,7 @@ def _totals(v, index):
 
 def layer(b, x):
     """A part of a net, on (batch, time, features)."""
-    x = _matrix(b, x)
+    x = matrix(b, x)
     if 0 in x.shape or max(x.shape) > 40:
         raise Unfit
     width = b.pick([6, 9, 16])
@@ -167,7 +167,7 @@ def layer(b, x):
     ]
     form = b.pick(forms)
     y = b.apply(lambda p, q, *ints: form(T.stack([p, -p / 2]), q / 8, *ints), x, w, rows, labels, rounds=True)
-    return _with_slope(b, y, x, w)
+    return with_slope(b, y, x, w)
 
 
 def changed_rows(b, cell):

@@ -12,7 +12,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.ops import scalar, special
 from symgraph.ops.elemwise import ROWS, Kind, MaskedCotangent
-from tests.fuzz import spellings
+from tests.fuzz import spellings, workloads
 from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
 
 MAX_STEPS = 60
@@ -306,7 +306,9 @@ def random(b, x):
         raise Unfit
     streams = T.random.RandomStreams(b.between(0, 9))
     looping = [partial(streams.gamma, shape=0.7), streams.beta, streams.student_t, streams.negative_binomial]
-    draw = b.pick(looping if b.one_in(4) else [streams.uniform, streams.normal, streams.exponential])
+    looping += [partial(streams.poisson, lam=1.5), partial(streams.binomial, n=3, p=0.2)]
+    direct = [streams.uniform, streams.normal, streams.exponential, partial(streams.random_integers, high=2)]
+    draw = b.pick(looping if b.one_in(4) else direct)
     return b.apply(lambda v: v * T.cast(draw(v.shape, ndim=v.ndim) < 0.5, v.dtype), x)
 
 
@@ -509,6 +511,13 @@ def own_gradient(b, x):
     return b.apply(halved, x, rounds=True)
 
 
+def mapped(b, x):
+    """A block for each row, which may hold loops and branches."""
+    if not (x.ndim and 0 < x.shape[0] <= 33):
+        raise Unfit
+    return b.apply(sg.vmap(_block(b, b.apply(lambda v: v[0], x))), x, rounds=x.is_float)
+
+
 INNER_STEPS = [
     arithmetic,
     smooth,
@@ -532,6 +541,8 @@ STEPS = [
     *(anywhere, order, convolve, random, arithmetic, product, factorise, call_out, compare, compare),
     *(through_complex, factorise, jacobian),
     *spellings.STEPS,
+    *workloads.STEPS,
+    mapped,
 ]
 BITWISE_INNER_STEPS = [
     arithmetic,
@@ -563,6 +574,7 @@ BITWISE_STEPS = [
         join,
         order,
         differentiate,
+        workloads.halves,
     ),
 ]
 

@@ -79,7 +79,7 @@ class _Watcher:
             self.is_bitwise &= op.name in _CORRECTLY_ROUNDED.split()
 
 
-@dataclass
+@dataclass(eq=False)
 class Value:
     variable: sg.Variable
     array: np.ndarray
@@ -157,14 +157,14 @@ class Builder:
     def leaf(self, shape, dtype, bound=None, kinds=("input", "shared", "input", "static", "constant")):
         """An input, a shared variable or a constant. With `bound`, it holds indices into that length."""
         has_oddities, rng = self.oddity is not None and self.one_in(2), self.rng
-        floats, is_exact = self.floats() if dtype in FLOATS else (None, True)
+        floats, is_exact = self.floats() if dtype.startswith("float") else (None, True)
 
         def recipe(resized=lambda n: n):
             size = tuple(map(resized, shape))
             if bound is not None:
                 limit = min(resized(bound), np.iinfo(dtype).max)
                 return np.asarray(rng.integers(-limit * (dtype[0] == "i"), max(limit, 1), size), dtype)
-            if dtype in FLOATS:
+            if floats:
                 data, odd = floats(size, dtype), [self.oddity, -(self.oddity or 0), -0.0]
             elif dtype == "bool":
                 return np.asarray(rng.random(size) < 0.5)
