@@ -187,10 +187,13 @@ def expm1(x: Expr) -> Expr:
 
 
 def tanh(x: Expr) -> Expr:
-    n, r = _reduced(at_most(abs(x) * 2, 50), shift=0)
+    """Products of subnormal numbers are slow. So a tiny x is raised, and tanh(x) <= x restores it."""
+    size, tiny = abs(x), 2.0 ** (4 - _FORMATS[x.dtype].bias // 2)
+    n, r = _reduced(at_most(fma(size, 2, tiny), 50), shift=0)
     power = _power_of_two(n)
     rise = fma(power, _expm1_near_zero(r), power - 1)
-    return (rise / (rise + 2)).apply("copysign", x)
+    ratio = rise / (rise + 2)
+    return select(size < ratio, size, ratio).apply("copysign", x)
 
 
 def _hyperbolic(x: Expr, sign: int) -> Expr:
