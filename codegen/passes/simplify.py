@@ -120,11 +120,22 @@ def _unrolled(stage: Stage, most: int, heuristics: Heuristics) -> Stage:
     if len(long_loops(stage.loops, heuristics)) >= 2:
         is_matmul = stage.body.op == "mul" and stage.body.args[0].free != stage.body.args[1].free
         limit = heuristics.short_loop if is_matmul else most
+    elif long_loops(stage.loops, heuristics) and _is_stack_of_products(stage):
+        limit = max(limit, heuristics.short_loop)
     if not isinstance(count, int) or count > limit:
         return stage
     terms = [Rewriter(kept | values)(stage.body) for values in unrollings(reduced)] if count else []
     body = combined(stage.combine, terms) if terms else identity(stage.combine, stage.dtype)
     return elementwise(stage.name, stage.shape, body, stage.origin, stage.after)
+
+
+def _is_stack_of_products(stage: Stage) -> bool:
+    """Whether it multiplies two stacks of matrices, so that no operand is shared along the stack."""
+    assert stage.body is not None
+    if stage.body.op != "mul" or stage.combine != "add":
+        return False
+    left, right = (x.free.difference(reduced_loops(stage)) for x in stage.body.args)
+    return bool(left & right and left - right and right - left)
 
 
 def _is_pattern(stage: Stage) -> bool:
