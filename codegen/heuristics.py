@@ -11,6 +11,7 @@ from symgraph_codegen.records import record
 class Heuristics:
     # Specialising a graph to its sizes
     variants_before_general: int = 4  # later variants clip slices at run time, and so need fewer guards
+    min_rows_to_unroll: int = 256  # for those earlier variants to keep short last axes literal
     short_axis: int = 64  # a symbol that is only a last axis is short if it is at most this long...
     typical_short_axis: int = 16  # ...and is then planned at this length,
     typical_last_axis: int = 512  # or otherwise at this one

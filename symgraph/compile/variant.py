@@ -11,7 +11,7 @@ from symgraph.compile.runtime_sizes import RuntimeSizes
 from symgraph.compile.settling import settled
 from symgraph.compile.size_classes import assign_size_classes
 from symgraph.compile.sized import rewrite_for_sizes
-from symgraph.graph.sizes import UNKNOWN, Operand
+from symgraph.graph.sizes import UNKNOWN, Dims, Operand
 from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import COMPLEX, Apply, Array, Variable
 from symgraph.ops.inference import infer, size_nodes
@@ -62,7 +62,12 @@ def lower_variant(
     """
     # Rewrites rely on a length that is in a variable's type, so no call may have another.
     varying = {(x, axis): usual for (x, axis), usual in varying.items() if x.type.shape[axis] is None}
-    # The first few variants give up a size that has changed, in return for a pattern that needs no Python.
+    # The first few variants give up a size that has changed, in return for unrolled loops over the few
+    # coordinates of many points, or for a pattern that needs no Python.
+    if not is_general:
+        fields = {axis for axis in longest if _is_few_fields(given[axis[0]].shape, axis[1], heuristics)}
+        varying = {axis: usual for axis, usual in varying.items() if axis not in fields}
+        longest = {axis: length for axis, length in longest.items() if axis not in fields}
     symbolic = varying if is_general else varying.keys() - longest.keys()
     written = original.results
     original, literal = with_constant_patterns(original, given, symbolic)
@@ -129,6 +134,12 @@ def lower_variant(
     )
     constants = list(lowering.constants.values())
     return Variant(program, signature, constants, lowering.failures, sizes, lowering.computed)
+
+
+def _is_few_fields(shape: Dims, axis: int, heuristics: Heuristics) -> bool:
+    """Whether the axis and those after it are short, in an array with many rows."""
+    has_many_rows = estimate(volume(shape[:axis])) >= heuristics.min_rows_to_unroll
+    return has_many_rows and all(estimate(size) <= heuristics.max_unrolled_length for size in shape[axis:])
 
 
 def _mark_short_axes(

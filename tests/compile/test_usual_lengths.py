@@ -17,6 +17,16 @@ def test_a_usual_length_changes_the_plan_and_limits_nothing(rng):
     assert plans[0] != plans[1]
 
 
+def test_the_few_coordinates_of_many_points_stay_literal_in_the_first_variants(rng):
+    x, counts = T.dmatrix(), []
+    f = sg.function([x], T.sum(x * x, axis=1))
+    for dimensions in [2, 3, 2, 4, 5, 6, 7, 40]:
+        points = rng.normal(size=(300, dimensions))
+        np.testing.assert_allclose(f(points), np.sum(points**2, axis=1))
+        counts.append(f.stats.variants)
+    assert counts == [1, 2, 2, 3, 4, 5, 5, 5]
+
+
 def test_a_batch_that_changes_is_planned_for_the_lengths_seen(rng):
     x, W = T.matrix(shape=(None, 300)), rng.normal(size=(300, 200))
     seen, told = (sg.function([y], T.tanh(x @ W)) for y in (x, sg.In(x, symbolic_axes={0: 256})))

@@ -56,6 +56,7 @@ _SHRUNK = {
     "min_planned_work": 0,
     "min_layout_gain": 0.8,
     "min_short_rows": 4,
+    "min_rows_to_unroll": 8,
     "min_private_tables": 0,
     "min_split_elements": 0,
     "min_split_vectors": 0,
