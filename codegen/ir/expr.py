@@ -156,6 +156,8 @@ def _folded(op: str, dtype: DType, args: tuple[Expr, ...], source: Any, at: tupl
     first = args[0]
     if op == "select" and (first.op == "const" or args[1] is args[2]):
         return args[1] if first.op != "const" or first.source else args[2]
+    if op == "select" and args[2].op == "select" and args[2].args[0] is first:
+        return make(op, dtype, (first, args[1], args[2].args[2]))
     if op in ("load", "read") and first.op == "const" and first.source:
         return make(op, dtype, (), source, at)
     if op == "cast" and first.op == "select" and all(x.op == "const" for x in first.args[1:]):

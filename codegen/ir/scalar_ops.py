@@ -12,6 +12,7 @@ from typing import NamedTuple
 from symgraph_codegen.dtypes import BOOL, FLOAT32, FLOAT64, UINT16, UINT32, UINT64, DType
 from symgraph_codegen.ir import approximations, float16, incomplete, special
 from symgraph_codegen.ir.expr import COMPARISONS, Expr, const, equal, make, select
+from symgraph_codegen.ir.subroutines import outlined
 
 
 class ScalarOp(NamedTuple):
@@ -99,6 +100,16 @@ def _power(x: Expr, y: Expr) -> Expr:
     return result
 
 
+def _likely_square(x: Expr, y: Expr) -> Expr:
+    """x**y, which skips the general power where y is 2, or is 1 as in the derivative of a square."""
+    is_general, simple = y.apply("ne", 1) & y.apply("ne", 2), select(equal(y, 1), x, x * x)
+    return outlined(_general_power, x, y, when=is_general, otherwise=simple)
+
+
+def _general_power(x: Expr, y: Expr) -> Expr:
+    return x.apply("pow", y)
+
+
 def _shift(x: Expr, y: Expr, op: str) -> Expr:
     """As in NumPy, a shift by the width or more moves every bit out."""
     last = x.dtype.bits - 1
@@ -165,6 +176,7 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     "floordiv": ScalarOp(2, 40, lambda x, y: _divmod(x, y)[0]),
     "mod": ScalarOp(2, 40, lambda x, y: _divmod(x, y)[1]),
     "pow": ScalarOp(2, 100, _power, "pow"),
+    "likely_square": ScalarOp(2, 100, _likely_square),
     "powlog": ScalarOp(3, 120, _power_log),
     "leftshift": ScalarOp(2, 1, lambda x, y: _shift(x, y, "shl")),
     "rightshift": ScalarOp(2, 1, lambda x, y: _shift(x, y, "shr")),

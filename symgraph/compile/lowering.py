@@ -13,6 +13,7 @@ from symgraph.graph.traversal import nodes_of, toposort
 from symgraph.graph.variable import COMPLEX, Apply, Array, Constant, Op, Variable, user_error
 from symgraph.ops.branches import Branch, branches_of
 from symgraph.ops.promotion import real_type
+from symgraph.ops.scalar import PowLog
 from symgraph_codegen.dtypes import BOOL, FLOAT64, INT64, DType, dtype_named
 from symgraph_codegen.ir.expr import Expr, const, select, value_of
 from symgraph_codegen.ir.float16 import with_wide_accumulator
@@ -113,6 +114,7 @@ class Lowering:
         self.when: Stage | None = None  # the condition of the node that is being lowered
         self.token: Stage | None = None  # the latest binding or check of a size; later stages wait for it
         self.has_runtime_size = {x for x, y in operands.items() if sizes.is_runtime(*y.shape, y.value)}
+        self.fits_exponents = any(x.op is PowLog for x in operands)  # an exponent has a gradient
         self._node_rules: dict[Apply, NodeRule] = {}
         self._conditions: dict[Branch, Stage] = {}
         self._bound: set[RuntimeSymbol] = set()

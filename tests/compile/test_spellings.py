@@ -57,6 +57,14 @@ def test_no_whole_matmul_is_computed_for_a_value_or_its_gradient(name, rng):
     assert work(checked(with_slopes(PRODUCTS[name]), *arrays, slack=300)) < N**3 / 3
 
 
+@pytest.mark.parametrize("key", [np.s_[:, -1], np.s_[[2, -1, 2]], np.s_[:, 3:1:-1]])
+def test_a_part_of_a_stack_of_rows_is_taken_before_its_matmuls(key, rng):
+    x, w = rng.normal(size=(16, 20, 40)), rng.normal(size=(40, 40)) / 6
+    whole = x.size * len(w)
+    assert work(checked(lambda x, w: (T.tanh(x @ w) @ w)[key], x, w)) < whole / 2
+    assert work(checked(with_slopes(lambda x, w: (x @ w + w[0])[key]), x, w, slack=300)) < whole
+
+
 def test_a_reordered_chain_stays_in_range(rng):
     a, b, v = (rng.uniform(1, 2, shape).astype("float32") for shape in [(N, N), (N, N), N])
     f = compiled(lambda a, b, v: a @ b @ v, a, b, v)
@@ -234,6 +242,26 @@ def test_exponents_in_arrays_are_multiplications():
         assert_allclose(powers, AWKWARD[:, None] ** exponents, rtol=1e-15)
     assert_array_equal(slopes, 1 + 2 * AWKWARD)
     assert "pow(" not in f.explain("loops")
+
+
+def test_a_few_exponents_in_an_array_leave_no_select(rng):
+    f = checked(lambda x, c: (x[:, None] ** np.arange(4)) @ c, rng.normal(size=5000), rng.normal(size=4))
+    assert "select(" not in f.explain("loops")
+
+
+@pytest.mark.parametrize("mode", ["llvm", "numba"])
+def test_an_exponent_that_is_data_may_hold_any_number(mode):
+    f = compiled(lambda x, y: [x**y, T.grad(T.sum(x**y), x)], AWKWARD, np.array(2.0), mode=mode)
+    with np.errstate(all="ignore"):
+        assert_array_equal(f(AWKWARD, 2), [AWKWARD**2, 2 * AWKWARD])
+        for y in [1, 3, -2, 0.25, np.inf, np.nan]:
+            assert_allclose(f(AWKWARD, y)[0], np.power(AWKWARD, np.full_like(AWKWARD, y)), rtol=3e-16)
+    assert "likely_square(" in f.explain("stages")
+
+
+def test_a_stack_of_small_products_is_unrolled_along_its_depth(rng):
+    f = checked(with_slopes(T.matmul), *rng.normal(size=(2, 300, 5, 5)), slack=300)
+    assert " add= mul(" not in f.explain("place")
 
 
 def test_the_powers_of_one_number_and_those_in_float16_are_rounded_once(rng):

@@ -41,6 +41,21 @@ def chain(b, x):
     return with_slope(b, b.apply(b.pick(forms), x, y, v, rounds=True), x, y, v)
 
 
+def stacked_products(b, x):
+    count, (rows, depth, columns) = b.pick([9, 37]), (b.between(2, 8) for _ in range(3))
+    p = b.leaf((count, rows, depth), b.float)
+    q = b.operand((count, depth, columns), p.dtype)
+    return _with_slope(b, b.apply(T.matmul, p, q, rounds=True), p, q)
+
+
+def given_power(b, x):
+    """The exponent is data that holds small integers."""
+    x = b.floating(x)
+    exponent = b.leaf(b.pick([(), x.shape[-1:]]), "int64", 3)
+    power = lambda v, k: (1.5 + T.sin(v)) ** k.astype(v.dtype)  # noqa: E731
+    return _with_slope(b, b.apply(power, x, exponent, rounds=True), x)
+
+
 def one_hot(b, x):
     x = matrix(b, x)
     if not x.shape[0]:
@@ -75,6 +90,8 @@ def part(b, x):
         lambda p, q, i: (T.nnet.softmax(p) @ q - p.sum(1))[key(i)],
         lambda p, q, i: T.diag(2 - (p @ q).T * p.sum(1)),
         lambda p, q, i: T.trace(p @ q),
+        lambda p, q, i: (T.tanh(T.stack([p, -p, p * p], 1) @ q) @ p)[i],
+        lambda p, q, i: T.sin(T.stack([p, p * p]) @ q)[:, b.pick([i, -1, slice(None, -3, -1)])],
         lambda p, q, i: (p @ q)[i.flatten(), i.flatten()[::-1]],
         lambda p, q, i: T.cumsum(p, 0)[-1],
         lambda p, q, i: p[T.arange(1, p.shape[0])] + p[np.arange(x.shape[0] - 1)[::-1]],
@@ -191,4 +208,4 @@ def changed_rows(b, cell):
     return b.apply(step, cell, first, second, rounds=True)
 
 
-STEPS = [chain, one_hot, part, end_of_sort, masked, nested_slopes, layer]
+STEPS = [chain, stacked_products, given_power, one_hot, part, end_of_sort, masked, nested_slopes, layer]

@@ -26,7 +26,22 @@ def _elemwise(lowering: Lowering, op: Elemwise, node: Variable, at: At) -> Expr:
         exponent = node.inputs[1]
         if not (isinstance(exponent, Constant) and (exponent.data >= 0).all()):
             lowering.check(node, at, args[1] >= 0, args[1], scalar.negative_power)
+    if op is scalar.Pow and node.dtype in ("float32", "float64") and _is_setting(node.inputs[1], lowering):
+        return args[0].apply("likely_square", args[1])
     return _applied(op, dtype_of(node), args)
+
+
+def _is_setting(exponent: Variable, lowering: Lowering) -> bool:
+    """Whether it is an input or a shared variable that is not being fitted, perhaps minus a constant.
+
+    Such an exponent often holds 2. Testing for that slows other powers, which then share no logarithm.
+    """
+    while isinstance(exponent.op, Cast | views.DimShuffle) or (
+        exponent.op is scalar.Sub and isinstance(exponent.inputs[1], Constant)
+    ):
+        exponent = exponent.inputs[0]
+    is_leaf = exponent.op is None and not isinstance(exponent, Constant)
+    return is_leaf and not lowering.fits_exponents
 
 
 def _applied(op: Elemwise, dtype: DType, args: tuple[Expr, ...]) -> Expr:

@@ -19,7 +19,7 @@ from symgraph.graph.traversal import toposort
 from symgraph.graph.variable import Apply, Op, Variable, constant
 from symgraph.ops.branches import IfElse
 from symgraph.ops.reductions import Dot, Max, Sum
-from symgraph.ops.scalar import Abs, And, Div, Eq, Mul, Ne, Neg, Switch
+from symgraph.ops.scalar import Abs, Add, And, Div, Eq, Mul, Ne, Neg, Switch
 from symgraph.ops.solvers import Inverse, Solve
 from symgraph.ops.views import Broadcast, DimShuffle, insert_axes, mT, shuffle
 from symgraph_codegen.ir import sizes
@@ -300,12 +300,14 @@ class _Plan:
         k = self.splits[chain] if chain in self.splits else len(chain) - self.splits[_turned(chain)]
         (left, first), (right, second) = (self._product(x, copies) for x in (chain[:k], chain[k:]))
         (_, rows, depth), columns = _shape(chain[:k], self.shapes), _shape(chain[k:], self.shapes)[2]
-        is_thin = isinstance(depth, int) and 2 * depth < min(estimate(rows), estimate(columns))
+        is_thin = depth == 1 or (
+            isinstance(depth, int) and 2 * depth < min(estimate(rows), estimate(columns))
+        )
         if is_thin and not any(x.is_solved for x in chain):  # a bound is cheaper than a pass over the product
-            largest = applied(Mul, _largest(Abs(left)), _largest(Abs(right)))
-            largest = applied(Mul, largest, number_like(2 * depth, largest))
+            largest = applied(Mul, _bound(left), _bound(right))
+            largest = applied(Add, largest, largest)  # room for rounding
         else:
-            largest = _largest(Abs(product))
+            largest = _bound(product)
         # An overflow leaves inf or NaN. An underflow matters only in a value that is multiplied again.
         checks = first + second
         for link in scalings:
@@ -342,6 +344,11 @@ class _Plan:
 
 def _largest(x: Variable) -> Variable:
     return Max(tuple(range(x.ndim)), allow_empty=True)(x)
+
+
+def _bound(x: Variable) -> Variable:
+    """At least the size of any element. A sum passes a NaN on at no cost, which a maximum does not."""
+    return Sum(tuple(range(x.ndim)))(Abs(x))
 
 
 def _is_tiny(x: Variable) -> Variable:

@@ -5,10 +5,12 @@ reduction or a scatter, so this pass moves the selection to their operands.
 """
 
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 from typing import NamedTuple
 
 from symgraph.compile.sized.shapes import Graph, Shapes, applied, with_rank
-from symgraph.graph.sizes import Dim
+from symgraph.graph.sizes import Dim, Dims
 from symgraph.graph.variable import COMPLEX, Variable, constant
 from symgraph.ops.base import Cast
 from symgraph.ops.branches import eager_part
@@ -17,7 +19,18 @@ from symgraph.ops.elemwise import Elemwise
 from symgraph.ops.indexing import Gather, LastOccurrence, Pad, Scatter, Slice, is_sparse, may_repeat
 from symgraph.ops.reductions import Dot, Reduction, Sum
 from symgraph.ops.scalar import Add, Mul
-from symgraph.ops.views import Broadcast, Concatenate, DimShuffle, Iota, Shape, insert_axes, mT, reshape
+from symgraph.ops.views import (
+    Broadcast,
+    Concatenate,
+    DimShuffle,
+    Iota,
+    Reshape,
+    Shape,
+    insert_axes,
+    mT,
+    reshape,
+    sizes_of,
+)
 from symgraph.rewrites.patterns import number
 from symgraph_codegen.ir.sizes import estimate, volume
 
@@ -54,6 +67,19 @@ def written_by(x: Variable) -> tuple[Selection, int] | None:
     if isinstance(x.op, Scatter) and is_sparse(x) and len(x.inputs) == 3:
         return by_index(x.inputs[2]), x.op.axis
     return None
+
+
+def merges_rows(stack: Variable, matrix: Variable, shapes: Shapes) -> bool:
+    """For the two sides of a Reshape: whether `matrix` has the rows of `stack`, as around a matmul."""
+    if not stack.ndim > matrix.ndim == 2 or (shape := shapes.find(stack)) is None:
+        return False
+    return shapes.find(matrix) == (volume(shape[:-1]), shape[-1])
+
+
+def row_numbers(stack: Variable, selection: Selection, axis: int, shapes: Shapes) -> Variable:
+    """For each selected row of `stack`, its position when the rows are merged."""
+    lengths = shapes.lengths(stack)[:-1]
+    return selection.of(Reshape()(Iota()(reduce(mul, lengths)), *lengths), axis)
 
 
 def may_be_few(count: Dim, length: Dim, is_slice: bool, shapes: Shapes) -> bool:
@@ -106,7 +132,15 @@ def with_only_parts_computed(graph: Graph) -> list[Variable] | None:
     taken = {x: part for x, part in taken.items() if x in eager and x in graph.readers}
     wanted, needs = _demands(graph, taken)
     paying = {part.selection for x, part in wanted.items() if part and x in needs and _is_stored_whole(x)}
+    # The rows of a matrix and that part of the stack which they form are computed in part together, or not.
+    links = [
+        {part.selection, need.selection}
+        for x, (need, *_) in needs.items()
+        if isinstance(x.op, Reshape) and need and (part := wanted[x])
+    ]
     paying |= {y.selection for x, parts in needs.items() if isinstance(x.op, Dot) for y in parts if y}
+    for link in links * 2:
+        paying |= link if link & paying else set()
     partial: dict[Variable, Variable] = {}
 
     def change(old: Variable, new: Variable) -> Variable | None:
@@ -162,15 +196,41 @@ def _demands(
     """
     wanted: dict[Variable, _Part | None] = dict.fromkeys(graph.results)
     needs: dict[Variable, list[_Part | None]] = {}
+    merged = _MergedRows(graph.shapes)
     for x in reversed(graph.order):
         if x not in wanted or isinstance(x.op, Shape):
             continue
         parts: list[_Part | None] = [taken.get(x), *[None] * len(x.inputs)]
-        if x not in taken and (part := wanted[x]) and (found := _needs(x, part, graph.shapes)):
-            parts = needs[x] = found
+        if x not in taken and (part := wanted[x]):
+            found = merged.needs(x, part) if isinstance(x.op, Reshape) else _needs(x, part, graph.shapes)
+            if found:
+                parts = needs[x] = found
         for y, need in zip(x.inputs, parts, strict=False):
             wanted[y] = need if wanted.setdefault(y, need) == need else None
     return wanted, needs
+
+
+class _MergedRows:
+    """A matmul merges the rows of a stack, and splits them again. Between the two, a part is some rows."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.rows: dict[tuple[Dims, _Part], _Part] = {}  # by the leading lengths of a stack, and its part
+        self.origins: dict[tuple[Dims, _Part], _Part] = {}  # the inverse
+
+    def needs(self, x: Variable, part: _Part) -> list[_Part | None] | None:
+        """As `_needs`, for a Reshape."""
+        (source, *sizes), shapes, need = x.inputs, self.shapes, None
+        if merges_rows(source, x, shapes):
+            need = self.origins.get((shapes[source][:-1], part))
+        elif merges_rows(x, source, shapes) and len(part.axes) == 1 and part.axes[0] < x.ndim - 1:
+            lengths = shapes[x][:-1]
+            if (lengths, part) not in self.rows:
+                numbers = reshape(row_numbers(x, part.selection, part.axes[0], shapes), [-1])
+                self.rows[lengths, part] = _Part(by_index(numbers), (0,))
+            need = self.rows[lengths, part]
+            self.origins[lengths, need] = part
+        return None if need is None else [need, *[None] * len(sizes)]
 
 
 def _needs(x: Variable, part: _Part, shapes: Shapes) -> list[_Part | None] | None:
@@ -214,6 +274,12 @@ def _computed(x: Variable, part: _Part, inputs: list[Variable], shapes: Shapes) 
             for y, whole in zip(inputs, x.inputs, strict=True)
         )
         return inputs[0] if isinstance(x.op, DimShuffle) else applied(x.op, *stretched)
+    if isinstance(x.op, Reshape):
+        if x.ndim == 2:
+            rows = [reduce(mul, sizes_of(inputs[0])[:-1])]
+        else:
+            rows = [*sizes_of(row_numbers(x, selection, axes[0], shapes))]
+        return Reshape()(inputs[0], *rows, shapes.lengths(x)[-1])
     if isinstance(x.op, CumSum):
         return insert_axes(Sum(axes)(*inputs), axes)
     if isinstance(x.op, Pad) and x.op.axis == axes[0]:

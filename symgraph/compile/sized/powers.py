@@ -9,8 +9,8 @@ from symgraph.compile.sized.shapes import Shapes, applied, number_like
 from symgraph.graph.variable import Array, Constant, Op, Variable, constant
 from symgraph.ops.base import Cast
 from symgraph.ops.elemwise import Elemwise
-from symgraph.ops.scalar import Div, Mul, Pow, Sqr, Switch
-from symgraph.ops.views import DimShuffle, Iota
+from symgraph.ops.scalar import Div, Eq, Mul, Or, Pow, Sqr, Switch
+from symgraph.ops.views import DimShuffle, Iota, positions
 from symgraph.rewrites.algebra import LARGEST_UNROLLED_POWER
 
 _MAX_EXPONENTS = 4096
@@ -26,12 +26,21 @@ def small_whole_powers(op: Op, out: Variable, shapes: Shapes) -> Variable | None
     if exponents is None or not (np.abs(exponents) <= LARGEST_UNROLLED_POWER).all() or (exponents % 1).any():
         return None
     one, sizes = number_like(1, x), np.abs(exponents).astype(int)
-    square = applied(Switch, constant(exponents < 0), applied(Div, one, x), x) if (exponents < 0).any() else x
+    mask = partial(_mask, longest=shapes.heuristics.max_unrolled_length)
+    square = applied(Switch, mask(exponents < 0), applied(Div, one, x), x) if (exponents < 0).any() else x
     factors = []
     for bit in range(max(int(sizes.max(initial=0)).bit_length(), 1)):
-        factors.append(applied(Switch, constant(sizes >> bit & 1 == 1), square, one))
+        factors.append(applied(Switch, mask(sizes >> bit & 1 == 1), square, one))
         square = applied(Sqr, square)
     return reduce(partial(applied, Mul), factors)
+
+
+def _mask(flags: Array, longest: int) -> Variable:
+    """Along one short axis it is a test of the position, which folds away when the axis is unrolled."""
+    if not (flags.any() and flags.size == max(flags.shape) <= longest):
+        return constant(flags)
+    position = positions(constant(flags.size), int(np.argmax(flags.shape)), flags.ndim)
+    return reduce(Or, (Eq(position, place) for place in np.flatnonzero(flags).tolist()))
 
 
 def _constant_value(x: Variable, shapes: Shapes, depth: int = 6) -> Array | None:

@@ -11,7 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symgraph.compile.sized.parts import Selection, by_index, input_axes, may_be_few, written_by
+from symgraph.compile.sized.parts import (
+    Selection,
+    by_index,
+    input_axes,
+    may_be_few,
+    merges_rows,
+    row_numbers,
+    written_by,
+)
 from symgraph.compile.sized.shapes import Graph, Shapes, applied, number_like
 from symgraph.graph.origin import inheriting
 from symgraph.graph.sizes import Dim
@@ -22,7 +30,17 @@ from symgraph.ops.indexing import LastOccurrence, Pad, Scatter, Slice, may_repea
 from symgraph.ops.reductions import Dot, Max, Sum
 from symgraph.ops.scalar import Add, And, Div, Eq, Maximum, Mul, Sub, Switch
 from symgraph.ops.sorting import ArgSort
-from symgraph.ops.views import Broadcast, Concatenate, DimShuffle, Iota, Shape, insert_axes, shuffle
+from symgraph.ops.views import (
+    Broadcast,
+    Concatenate,
+    DimShuffle,
+    Iota,
+    Reshape,
+    Shape,
+    insert_axes,
+    reshape,
+    shuffle,
+)
 from symgraph.rewrites.patterns import number
 from symgraph_codegen.ir.sizes import estimate, volume
 
@@ -73,6 +91,8 @@ def _source(x: Variable, shapes: Shapes) -> Sparse | None:
 
 
 def _propagated(x: Variable, found: Mapping[Variable, Sparse], shapes: Shapes) -> Sparse | None:
+    if isinstance(x.op, Reshape) and x.inputs[0] in found:
+        return _with_rows_merged(x, found[x.inputs[0]], shapes)
     for axis in range(x.ndim):
         pairs = zip(x.inputs, input_axes(x, axis, shapes) or (), strict=False)
         sparse = {y: found[y] for y, own in pairs if y in found and found[y].axis == own}
@@ -85,6 +105,19 @@ def _propagated(x: Variable, found: Mapping[Variable, Sparse], shapes: Shapes) -
             is_exact = result[1] and all(y.is_exact for y in sparse.values())
             return Sparse(axis, counts, result[0], is_exact) if len(counts) <= _MAX_SELECTIONS else None
     return None
+
+
+def _with_rows_merged(x: Variable, sparse: Sparse, shapes: Shapes) -> Sparse | None:
+    """The matrix that a matmul makes of a stack, as in the gradient of `(x @ w)[:, -1]`."""
+    stack, axis = x.inputs[0], sparse.axis
+    if not merges_rows(stack, x, shapes) or axis == stack.ndim - 1 or number(sparse.fill) is None:
+        return None
+    each = volume(size for other, size in enumerate(shapes[stack][:-1]) if other != axis)
+    counts = {
+        by_index(reshape(row_numbers(stack, selection, axis, shapes), [-1])): count * each
+        for selection, count in sparse.counts.items()
+    }
+    return sparse._replace(axis=0, counts=counts)
 
 
 def _fill_of(
