@@ -220,4 +220,6 @@ class Heuristics:
     min_shared_statements: int = 48  # that equal nests must save, to be cut out of their kernels and called
     prefetched_bytes: int = 2 << 20  # an array this large misses the second-level cache, so loads prefetch
     prefetch_distance: int = 4096  # in bytes
+    min_shared_operations: int = 24  # in a nest over a block of rows, for its equals to call one function
+    max_function_values: int = 500  # once a kernel's function has so many, its further nests go into another
     min_module_text: int = 8000  # characters; each module that is split off costs LLVM a few milliseconds

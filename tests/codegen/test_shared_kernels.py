@@ -72,3 +72,22 @@ def test_a_batch_that_is_planned_far_too_small_for_shared_panels_gets_no_code_fo
     given = rng.normal(size=(5000, 48)).astype("float32")
     np.testing.assert_allclose(f(given), np.tanh(given @ W), atol=1e-4)
     assert f.stats.kernels == 1
+
+
+def test_a_long_kernel_is_several_functions_and_its_equal_nests_are_one(rng):
+    """The layers fuse into one kernel over blocks of rows. The first four are alike."""
+    x, given = T.dmatrix(), rng.normal(size=(3001, 24))
+    weights, biases = rng.normal(size=(8, 24, 24)) / 4, rng.normal(size=(8, 24))
+
+    def net(h, m, weights, biases):
+        for n, shift in enumerate([1, 1, 1, 1, 2, 3, 4, 5]):
+            h = h @ weights[n] + biases[n]
+            h = m.tanh(h) + m.log1p(h * h / shift)
+        return h
+
+    f = sg.function([x], net(x, T, [*map(sg.shared, weights)], [*map(sg.shared, biases)]), "llvm")
+    np.testing.assert_allclose(f(given), net(given, np, weights, biases), atol=1e-9)
+    source = f.explain("source")
+    assert len(re.findall(r"define void @k\d+\.nest", source)) == 1
+    assert len(re.findall(r"call void @k\d+\.nest", source)) == 4
+    assert re.search(r"define void @k\d+\.part", source)

@@ -49,6 +49,8 @@ _SHRUNK = {
     "long_call_work": 1000,
     "cold_share": 0.5,
     "min_shared_statements": 1,
+    "min_shared_operations": 1,
+    "max_function_values": 30,
     "min_one_pass_length": 2,
     "one_pass_cost": 0,
     "far_bytes": 0,

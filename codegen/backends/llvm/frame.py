@@ -34,10 +34,10 @@ class Frame:
         self.size += count
 
     @contextmanager
-    def as_operands(self, starts: Mapping[Buffer, int]) -> Iterator[None]:
-        """Code that is emitted inside the block finds these elements at the operands' words."""
+    def as_operands(self, starts: Mapping[Buffer, int], words: Sequence[int]) -> Iterator[None]:
+        """Code that is emitted inside the block finds these elements at these words."""
         own = {buffer: self.buffers[buffer] for buffer in starts}
-        for (buffer, start), word in zip(starts.items(), self.operands, strict=False):
+        for (buffer, start), word in zip(starts.items(), words, strict=False):
             self.buffers[buffer] = word, -start * buffer.dtype.itemsize
         yield
         self.buffers |= own

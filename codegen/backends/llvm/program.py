@@ -20,12 +20,13 @@ from symgraph_codegen.backends.llvm.builder import (
 )
 from symgraph_codegen.backends.llvm.emitter import KernelEmitter
 from symgraph_codegen.backends.llvm.frame import Frame
+from symgraph_codegen.backends.llvm.outlining import define_kernel
 from symgraph_codegen.backends.llvm.sharing import share_functions
 from symgraph_codegen.backends.llvm.timing import timed_parts, timing
 from symgraph_codegen.backends.llvm.values import ValueEmitter
 from symgraph_codegen.dtypes import BOOL, INT8, INT64
 from symgraph_codegen.ir import loops
-from symgraph_codegen.ir.loops import CHUNK, WORKER, Statement
+from symgraph_codegen.ir.loops import Statement
 from symgraph_codegen.ir.sizes import Symbol, estimate, maximum
 from symgraph_codegen.ir.sizing import Sizing, headroom
 from symgraph_codegen.ir.stages import PASSED
@@ -261,13 +262,8 @@ class _ProgramEmitter(KernelEmitter):
         b, words = self.b, self.frame_pointer
         name, copy = self.sharing.function_of(kernel), self.sharing.copies.get(kernel.name)
         if name == kernel.name:
-            inner = b.module.function(name, VOID, frame=POINTER, chunk=INT64, worker=INT64)
-            emitter = KernelEmitter(inner, self.frame, inner.parameters[0])
-            emitter.bind(CHUNK, inner.parameters[1])
-            emitter.bind(WORKER, inner.parameters[2])
-            with self.frame.as_operands(copy.operands if copy else {}):
-                emitter.statements(kernel.body)
-            inner.ret()
+            with self.frame.as_operands(copy.operands if copy else {}, self.frame.operands):
+                define_kernel(b.module, self.frame, kernel)
         if copy and copy.operands:
             self._set_operands(kernel.name, copy.operands)
         polls = any(isinstance(statement, loops.Poll) for statement in loops.walk(kernel.body))

@@ -53,14 +53,19 @@ def share_functions(body: Sequence[Statement], heuristics: Heuristics) -> Sharin
 
 def _can_be_cut(kernel: Kernel) -> bool:
     """Whether it runs once, to its end, and its statements pass nothing to each other but through memory."""
-    if kernel.chunks != 1 or not all(
-        isinstance(x, loops.Scope | loops.Matmul | loops.Transpose) for x in kernel.body
-    ):
+    return kernel.chunks == 1 and all(map(is_self_contained, kernel.body))
+
+
+def is_self_contained(statement: Statement) -> bool:
+    """Whether it is a nest that starts all its own accumulators, and runs to its end."""
+    if not isinstance(statement, loops.Scope | loops.Matmul | loops.Transpose):
         return False
-    inside = [list(loops.walk([x])) for x in kernel.body]
-    changed = [{x.register for x in nest if isinstance(x, loops.Reset | loops.Accumulate)} for nest in inside]
-    started = [{x.register for x in nest if isinstance(x, loops.Reset)} for nest in inside]
-    return changed == started and not any(isinstance(x, loops.Poll) for nest in inside for x in nest)
+    inside = list(loops.walk([statement]))
+    started = {x.register for x in inside if isinstance(x, loops.Reset)}
+    return not any(
+        isinstance(x, loops.Poll) or (isinstance(x, loops.Accumulate) and x.register not in started)
+        for x in inside
+    )
 
 
 def _joined(nests: Sequence[Kernel], copies: dict[str, Copy]) -> Iterator[Kernel]:
@@ -77,7 +82,7 @@ def _copies(kernels: Sequence[Kernel], least_saving: int) -> dict[str, Copy]:
     equal: dict[Hashable, dict[str, dict[Buffer, int]]] = defaultdict(dict)
     for kernel in kernels:
         if (counts[kinds[kernel.name]] - 1) * len(kinds[kernel.name]) >= least_saving:
-            text = _KernelText(kernel)
+            text = BodyText(kernel.body)
             equal[text.key][kernel.name] = text.operands
     copies: dict[str, Copy] = {}
     for members in equal.values():
@@ -86,14 +91,14 @@ def _copies(kernels: Sequence[Kernel], least_saving: int) -> dict[str, Copy]:
     return copies
 
 
-class _KernelText(Fingerprint):
+class BodyText(Fingerprint):
     """It counts each buffer's elements from the first one used, so the rows of a stack are alike too."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, body: Sequence[Statement]) -> None:
         self.operands: dict[Buffer, int] = {}
         self.numbers: dict[Buffer, int] = {}
         self.counters: set[Atom] = set()
-        super().__init__(kernel.body)
+        super().__init__(body)
         # The text numbers symbols as it does buffers, but only a loop's own counter may differ.
         symbols = (None if x in self.counters else x for x in self.symbols if isinstance(x, Symbol))
         self.key = self.text, *symbols
