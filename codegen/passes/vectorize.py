@@ -175,6 +175,10 @@ def _collapsed(loops: list[Range], sinks: list[Sink], target: Target) -> tuple[l
 
 def statements(nest: Arrangement) -> Statement:
     ranges, innermost = nest.ranges, len(nest.ranges)
+    halves = [_half_of_term(nest, sink) for sink in nest.sinks]
+    if any(halves):
+        pairs = zip(nest.sinks, halves, strict=True)
+        nest = replace(nest, sinks=tuple(replace(x, value=half) if half else x for x, half in pairs))
     before: list[list[Statement]] = [[Let(values)] if values else [] for values in hoisted(nest)]
     after: list[list[Statement]] = [[] for _ in before]
     span_depth, span_length = _span(nest)
@@ -193,6 +197,7 @@ def statements(nest: Arrangement) -> Statement:
                 span_end.append(Accumulate(wide, value.cast(FLOAT64)))
                 register, value = wide, wide.value(False)
             before[depth].append(Reset(register))
+            value = value + value if halves[number] else value
         combine = sink.combine if sink.accumulates else None
         store: Statement = Store(sink.buffer, sink.offset, value.cast(sink.buffer.dtype), combine)
         terms = volume(loop.stop - loop.start for loop in ranges[depth:]) if sink.is_scatter else 1
@@ -216,6 +221,23 @@ def statements(nest: Arrangement) -> Statement:
             parts = [Loop(first, loop.start, loop.stop, (*span_start, *parts, *span_end), step)]
         body = [*before[depth], *parts, *after[depth]]
     return Scope(tuple(body))
+
+
+def _half_of_term(nest: Arrangement, sink: Sink) -> Expr | None:
+    """a * b, if the sink sums a * (2 * b) in a register, as the gradient of a square does.
+
+    Doubling the total instead saves an operation for each term. It is exact, and cannot overflow sooner.
+    """
+    term = sink.value
+    is_sum_of_products = sink.combine == "add" and term.op == "mul" and term.dtype in (FLOAT32, FLOAT64)
+    if not is_sum_of_products or nest.register_depth(sink) == len(nest.ranges):
+        return None
+    for factor, other in itertools.permutations(term.args):
+        if factor.op == "mul" and nest.ranges[-1].counter in factor.free:
+            for two, single in itertools.permutations(factor.args):
+                if two is term.like(2):
+                    return other * single
+    return None
 
 
 def simple_nest(ranges: Sequence[Range], sinks: Sequence[Sink], target: Target) -> Statement:

@@ -155,6 +155,17 @@ def test_a_stencil_on_a_colour_image_takes_its_rows_whole(dtype, rng):
         assert_same(f(pixels), compiled(stencils, pixels, mode="numpy")(pixels))
 
 
+def test_the_gradient_of_a_square_doubles_its_sum_and_not_each_term(rng):
+    def gradient(x, centre, weights):
+        return T.grad((weights * (x - centre) ** 2).sum(), centre)
+
+    arrays = rng.standard_normal(300), np.array(0.5), rng.standard_normal(300)
+    f, tree = checked(gradient, *arrays)
+    assert not any(y.op == "const" and y.source == 2 for y in expressions(tree))
+    # Doubling these weights first would overflow.
+    np.testing.assert_allclose(f(np.full(300, 1e-9), 0, np.full(300, 1e308)), -6e301)
+
+
 def test_a_loop_over_a_short_state_is_scalar_code_with_no_call_of_pow(rng):
     def slopes(rates, start):
         def step(y):
