@@ -10,6 +10,8 @@ from symgraph_codegen.ir.sizing import Sizing, given_sizes, headroom
 from symgraph_codegen.ir.stages import Guard, Program, Signature
 
 _UNBOUNDED_WORK = 1 << 62
+# Large arrays are often whole pages long. Without a gap, a loop over many would use one set of the cache.
+_GAP_BYTES, _MIN_STAGGERED_BYTES = 17 * 64, 256 << 10
 
 
 def lower_sizing(
@@ -42,7 +44,10 @@ def lower_sizing(
     # Slots of literal size go first, so that their offsets are literal too.
     offsets: dict[int, int | Symbol] = {}
     end: Size = 0
+    gap: Size = 0
     for slot, size in sorted(enumerate(tree.slots), key=lambda item: not isinstance(item[1], int)):
+        end += gap
+        gap = sizes.round_up(_GAP_BYTES, alignment) if sizes.estimate(size) >= _MIN_STAGGERED_BYTES else 0
         offsets[slot] = end if isinstance(end, int) and not movable else define("offset", end)
         end = offsets[slot] + sizes.round_up(size, alignment)
     reserved = dict.fromkeys(x.buffer for x in statements if isinstance(x, loops.Reserve))
