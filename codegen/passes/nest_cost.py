@@ -123,8 +123,13 @@ def _fastest(profile: Profile, limits: _Limits, first_vector: int, may_interchan
     model, given = _Model(profile, limits), tuple(range(len(profile.trips)))
 
     def best(candidates: Iterable[tuple[tuple[int, ...], int | None]]) -> Order:
-        orders = (Order(model.cycles(*x), *x, model.width(x[1])) for x in dict.fromkeys(candidates))
-        return min(orders, key=lambda x: x.cycles * (1 if x.loops == given else _MARGIN))
+        found, least = None, inf
+        for loops, vector in dict.fromkeys(candidates):
+            cycles = model.cycles(loops, vector, least)
+            if (score := cycles * (1 if loops == given else _MARGIN)) < least or found is None:
+                found, least = Order(cycles, loops, vector, model.width(vector)), score
+        assert found is not None
+        return found
 
     vectors = given[first_vector:][::-1]
     if vectors and model.is_best_as_given():
@@ -145,7 +150,7 @@ def _fastest(profile: Profile, limits: _Limits, first_vector: int, may_interchan
 
 
 def _mask(loops: Iterable[int]) -> int:
-    return sum(1 << loop for loop in loops)
+    return sum([1 << loop for loop in loops])
 
 
 def _overlapped(*times: float) -> float:
@@ -174,6 +179,7 @@ class _Model:
         self.sinks = [(access, moving) for access, _, moving in self.accesses if access.kind is not Kind.LOAD]
         self.scatters = any(None in access.steps for access, _ in self.sinks)
         self.footprints: dict[int, float] = {}
+        self.widths: dict[int | None, int] = {None: 1}
 
     def is_best_as_given(self) -> bool:
         """The usual case needs no search: the last loop is long and contiguous, and no sum is outside it."""
@@ -198,8 +204,12 @@ class _Model:
 
     def width(self, vector: int | None) -> int:
         """How many vectors to interleave. Their chains are independent, so only code size limits it."""
-        if vector is None:
-            return 1
+        if vector not in self.widths:
+            assert vector is not None
+            self.widths[vector] = self._width(vector)
+        return self.widths[vector]
+
+    def _width(self, vector: int) -> int:
         profile, vectors = self.profile, self._vectors(vector)
         code = sum(x.simple for x in profile.operations)
         code += sum(n * (1 if x.steps[vector] in (0, 1) else profile.lanes) for x, n in profile.accesses)
@@ -224,7 +234,8 @@ class _Model:
                 return False
         return True
 
-    def cycles(self, order: tuple[int, ...], vector: int | None) -> float:
+    def cycles(self, order: tuple[int, ...], vector: int | None, limit: float) -> float:
+        """The estimate, or inf as soon as that is sure to be over the limit."""
         if vector is not None and not self._is_legal(order, vector):
             return inf
         profile, processor = self.profile, self.processor
@@ -252,6 +263,8 @@ class _Model:
             level = levels[depth := depth_of(loops)]
             level.operations += simple * share(loops, depth)
             level.divisions += divisions
+        if runs[-1] * (innermost.operations / processor.operations) > limit:
+            return inf
         waiting = 0.0
         for access, count, moving in self.accesses:
             depth = len(order) if access.kind is Kind.STORE else depth_of(moving)
@@ -265,7 +278,8 @@ class _Model:
         innermost.loads += max(held - self.limits.registers * 3 // 4, 0)  # those that were spilled
         entering = _LOOP_ENTRY * sum(count * share(0, depth) for depth, count in enumerate(runs[:-1]))
         issuing = sum(count * self._issuing(level) for count, level in zip(runs, levels, strict=True))
-        return _overlapped(max(issuing, waiting) + entering, self._traffic(order))
+        computing = max(issuing, waiting) + entering
+        return inf if computing > limit else _overlapped(computing, self._traffic(order))
 
     def _vectors(self, loop: int) -> float:
         trips, lanes = self.profile.trips[loop], self.profile.lanes
@@ -273,6 +287,8 @@ class _Model:
 
     def _issuing(self, level: _Level) -> float:
         processor = self.processor
+        if not (level.loads or level.stores or level.divisions or level.lane_moves):  # as in most outer loops
+            return level.stalls + level.operations / processor.operations
         return level.stalls + _overlapped(
             level.operations / processor.operations,
             level.divisions * processor.division,

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, dataclass_transform
 
 import numpy as np
@@ -228,7 +228,7 @@ class Op:
             with _finishing:
                 for kind in reversed(cls.__mro__):
                     if issubclass(kind, Op) and kind not in _finished_kinds:
-                        _finished_kinds.add(dataclass(frozen=True)(kind) if kind.__annotations__ else kind)
+                        _finished_kinds.add(_with_fields(kind) if kind.__annotations__ else kind)
         return super().__new__(cls)
 
     @property
@@ -338,10 +338,25 @@ class Op:
             raise user_error(error, inputs, operands, current_origin()) from None
         return Apply(self, inputs, types)
 
+    def __repr__(self) -> str:
+        shown = [f"{x.name}={getattr(self, x.name)!r}" for x in fields(self) if x.repr]
+        return f"{type(self).__qualname__}({', '.join(shown)})"
+
     def __str__(self) -> str:
         parameters = [(x.name, getattr(self, x.name), x) for x in fields(self)]
         shown = [f"{name}={value}" for name, value, x in parameters if x.repr and value != x.default]
         return f"{self.name}{{{', '.join(shown)}}}" if shown else self.name
+
+
+def _with_fields(kind: Any) -> Any:
+    """Make it a frozen dataclass. Closures take half the time of the methods that `dataclass` compiles."""
+    kind.__doc__ = kind.__doc__ or kind.__name__  # or `dataclass` would inspect the class to write one
+    compared = [x for x in fields(dataclass(frozen=True, eq=False, repr=False)(kind)) if x.compare]
+    key = attrgetter("__class__", *(x.name for x in compared))
+    hashed = attrgetter("__class__", *(x.name for x in compared if x.hash is not False))
+    kind.__eq__ = lambda self, other: key(self) == key(other) if type(other) is type(self) else NotImplemented
+    kind.__hash__ = lambda self: hash(hashed(self))
+    return kind
 
 
 _finished_kinds, _finishing = {Op}, threading.Lock()

@@ -92,9 +92,11 @@ class ValueEmitter:
     def _level_of(self, size: Size) -> int:
         if isinstance(size, Poly) and size.lookups:
             return len(self.levels) - 1
-        return max(
-            (self.bound_at[x] for x in atoms(size) if x in self.bound_at and x in self.known), default=0
-        )
+        level = 0
+        for x in atoms(size):
+            if self.bound_at.get(x, 0) > level and x in self.known:
+                level = self.bound_at[x]
+        return level
 
     def size(self, size: Size) -> Value:
         """A size or an offset; in a vector loop, that of the first lane."""
@@ -123,10 +125,12 @@ class ValueEmitter:
 
     def _parts(self, size: Poly) -> tuple[Size, Size]:
         """Two addends, or for a single term two factors, the second of which varies fastest."""
-        monomial = max(size.terms, key=lambda m: max((self._level_of(atom) for atom in m), default=-1))
         if len(size.terms) > 1:
-            last = from_terms({monomial: size.terms[monomial]})
-            return size - last, last
+            terms = dict(size.terms)
+            monomial = max(terms, key=lambda m: max(map(self._level_of, m)) if m else -1)
+            last = from_terms({monomial: terms.pop(monomial)})
+            return from_terms(terms), last
+        (monomial,) = size.terms
         atom = max(monomial, key=self._level_of)
         rest = list(monomial)
         rest.remove(atom)
@@ -165,10 +169,10 @@ class ValueEmitter:
         level = max(self.hoist_limit, self.nest_level)
         base = self._hoisted(("word", word), level, lambda: self.b.pointer_at(self.frame_pointer, word))
         # Addresses that differ by a constant share one register, and the instruction holds the constant.
-        position, dtype = offset + start // buffer.dtype.itemsize, _in_memory(buffer.dtype)
-        shift = terms_of(position).get((), 0)
-        if position != shift:
-            base = self.b.element(base, self.size(position - shift), dtype)
+        shift, dtype = terms_of(offset).get((), 0), _in_memory(buffer.dtype)
+        if isinstance(offset, Poly):
+            base = self.b.element(base, self.size(offset - shift), dtype)
+        shift += start // buffer.dtype.itemsize
         return self.b.element(base, shift, dtype)
 
     def _addresses(self, buffer: Buffer, offset: Size, step: Size | None) -> Value:
@@ -355,6 +359,8 @@ class ValueEmitter:
                 b.store(pointer, cast(b, INSTRUCTIONS[combine](b, old, b.lane(value, lane)), dtype))
 
     def expr(self, root: Expr) -> Value:
+        if root in self.known:
+            return self.known[root]
         for expr in postorder([root], self.known):
             if expr not in self.known:
                 self._remember(expr, self._compute(expr), -1)

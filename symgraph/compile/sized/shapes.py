@@ -24,6 +24,7 @@ class Shapes:
     def __init__(self, leaves: Mapping[Variable, Operand], sizes: RuntimeSizes) -> None:
         self.sizes, self.heuristics = sizes.for_body(), sizes.heuristics
         self._open: set[Apply] = set()  # the nodes whose shape rules could not run
+        self._results: dict[tuple[Op, *tuple[Operand, ...]], Sequence[Dims]] = {}  # of the shape rules
         self._leaves, self._literals = leaves, dict[int, Variable]()
         self._shapes = {x: None if sizes.is_runtime(*y.shape) else y.shape for x, y in leaves.items()}
         self._values = {x: y.exact_value for x, y in leaves.items() if not sizes.is_runtime(y.value)}
@@ -62,7 +63,9 @@ class Shapes:
             return None
         operands = [Operand(self[x], values.get(x, UNKNOWN)) for x in node.inputs]
         try:
-            shapes = node.op.shapes(self.sizes, *operands)
+            # A rewritten node is a new one, and the rule of a loop would go through its whole step again.
+            if (shapes := self._results.get(key := (node.op, *operands))) is None:
+                shapes = self._results[key] = node.op.shapes(self.sizes, *operands)
         except RuleError:
             return None  # lowering will raise it, with the user's names and line
         return None if any(self.sizes.is_runtime(*shape) for shape in shapes) else shapes
