@@ -173,7 +173,7 @@ class Heuristics:
     max_interleaved_cost: int = 7  # for each register, of a body that takes two vectors at once
 
     # Splitting a long chain of operations into several loops
-    min_fission_elements: int = 1 << 14  # of a nest; fewer do not repay compiling more loops
+    min_fission_elements: int = 1 << 16  # of a nest; fewer do not repay compiling more loops
     min_fission_iterations: int = 4  # of its vector loop
     min_part_latency: int = 24  # cycles
     min_fission_gain: float = 1.06  # by which more parts must beat fewer

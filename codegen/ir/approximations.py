@@ -103,8 +103,9 @@ def _power_of_two(n: Expr, shift: int = 0) -> Expr:
 def ldexp(x: Expr, n: Expr) -> Expr:
     """x * 2**n for an integral float n, in two steps so that overflow and underflow round once."""
     form = _FORMATS[x.dtype]
-    # The low bits of these two hold half of n with one bias, and all of it with two.
-    half, whole = _bits(fma(n, 0.5, _rounder(x.dtype) + form.bias)), _in_low_bits(n, 2 * form.bias)
+    # The low bits of these two hold all of n with two biases, and half of it with one.
+    whole = _in_low_bits(n, 2 * form.bias).bitcast(form.unsigned)
+    half = whole >> 1
     first, second = ((part << form.mantissa).bitcast(x.dtype) for part in (half, whole - half))
     return x * first * second
 

@@ -29,7 +29,7 @@ def chain(library, x, y):
 
 
 def test_a_long_chain_is_split_and_a_short_one_is_not(parts):
-    x, ones = T.fvector(), np.ones(1 << 15, "float32")
+    x, ones = T.fvector(), np.ones(1 << 17, "float32")
     sg.function([x], x * x + 2 * x)(ones)
     assert not parts
     sg.function([x], chain(T, x, x))(ones)
