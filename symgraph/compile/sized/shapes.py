@@ -24,7 +24,7 @@ class Shapes:
     def __init__(self, leaves: Mapping[Variable, Operand], sizes: RuntimeSizes) -> None:
         self.sizes, self.heuristics = sizes.for_body(), sizes.heuristics
         self._open: set[Apply] = set()  # the nodes whose shape rules could not run
-        self._results: dict[tuple[Op, *tuple[Operand, ...]], Sequence[Dims]] = {}  # of the shape rules
+        self._results: dict[tuple[object, ...], Sequence[Dims]] = {}  # by the op and its operands
         self._leaves, self._literals = leaves, dict[int, Variable]()
         self._shapes = {x: None if sizes.is_runtime(*y.shape) else y.shape for x, y in leaves.items()}
         self._values = {x: y.exact_value for x, y in leaves.items() if not sizes.is_runtime(y.value)}
