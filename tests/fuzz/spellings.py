@@ -45,7 +45,7 @@ def stacked_products(b, x):
     count, (rows, depth, columns) = b.pick([9, 37]), (b.between(2, 8) for _ in range(3))
     p = b.leaf((count, rows, depth), b.float)
     q = b.operand((count, depth, columns), p.dtype)
-    return _with_slope(b, b.apply(T.matmul, p, q, rounds=True), p, q)
+    return with_slope(b, b.apply(T.matmul, p, q, rounds=True), p, q)
 
 
 def given_power(b, x):
@@ -53,7 +53,7 @@ def given_power(b, x):
     x = b.floating(x)
     exponent = b.leaf(b.pick([(), x.shape[-1:]]), "int64", 3)
     power = lambda v, k: (1.5 + T.sin(v)) ** k.astype(v.dtype)  # noqa: E731
-    return _with_slope(b, b.apply(power, x, exponent, rounds=True), x)
+    return with_slope(b, b.apply(power, x, exponent, rounds=True), x)
 
 
 def one_hot(b, x):
