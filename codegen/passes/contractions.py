@@ -153,6 +153,8 @@ def _plain_cycles(contraction: Contraction, target: Target) -> float:
     # Unrolled, the thin side shares each vector, and its sums do not wait for each other.
     is_unrolled = is_short(thin.extent, target.heuristics) and not is_short(wide.extent, target.heuristics)
     each = _STALLED / processor.multiply_adds if is_unrolled else processor.latency / _STALLED
+    if is_unrolled and 2 * estimate(thin.extent) + 4 > target.registers:  # two vectors of each sum spill
+        each *= _STALLED
     totals = elements([wide.extent, thin.extent]) * processor.latency / _STALLED if is_along_depth else 0
     return vectors * (1 + each * estimate(thin.extent)) + totals
 

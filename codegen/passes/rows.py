@@ -46,6 +46,8 @@ def choose_rows(given: TaskList, target: Target) -> TaskList:
         ]
     elif given.body.is_step:
         batch = _divided_rows(tasks, target.heuristics)
+        if not any(task.is_streamed for task in tasks):
+            tasks = [replace(x, row=_row_in_step(x, batch, target.heuristics)) for x in tasks]
     return replace(given, tasks=tuple(tasks), batch=batch)
 
 
@@ -214,6 +216,17 @@ def _recurrent_batch(tasks: Sequence[Task], heuristics: Heuristics) -> Size | No
     ):
         return None
     return batch
+
+
+def _row_in_step(task: Task, batch: Size | None, heuristics: Heuristics) -> Index | None:
+    """The task's row, given that a step runs often. Cheap work follows the batch, however short that is."""
+    if (matmul := task.contraction) and len(task.loops) == 3 and task.row is matmul.depth:
+        # Divided by its columns, it has no partial results, and its weights are packed once for all steps.
+        columns = estimate(matmul.columns.extent)
+        is_wide = columns >= max(heuristics.many_columns, 2 * estimate(matmul.rows.extent))
+        return matmul.columns if is_wide else task.row
+    is_cheap = not (task.combine or task.fold) and estimate(task.work) < heuristics.parallel_work
+    return task.loops[0] if is_cheap and len(task.loops) == 2 and task.loops[0].extent == batch else task.row
 
 
 def _divided_rows(tasks: Sequence[Task], heuristics: Heuristics) -> Size | None:

@@ -5,6 +5,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph_codegen import target
 from symgraph_codegen.ir import loops
 from tests.helpers import assert_same, compiled, run
 from tests.loop_trees import expressions, find, loop_tree
@@ -28,7 +29,7 @@ def steps_of(f):
     return [loop for loop in loop_tree(f).body if isinstance(loop, loops.Loop)]
 
 
-@pytest.mark.parametrize(("cell", "gates", "batch", "width"), [(lstm, 4, 20, 128), (gru, 3, 9, 19)])
+@pytest.mark.parametrize(("cell", "gates", "batch", "width"), [(lstm, 4, 6, 128), (gru, 3, 9, 19)])
 def test_the_gradient_of_a_cell_reads_its_gates_and_needs_no_masks(rng, cell, gates, batch, width):
     def loss(x, start, u):
         return T.sum(sg.scan(cell, [x], [start, start], [u])[0][0] ** 2)
@@ -43,6 +44,22 @@ def test_the_gradient_of_a_cell_reads_its_gates_and_needs_no_masks(rng, cell, ga
     forward, backward = steps_of(f)
     assert {"select", "sigmoid", "tanh"}.isdisjoint(x.op for x in expressions(backward))
     assert len(find(loops.Kernel, forward)) <= 2
+
+
+@pytest.mark.parametrize(("batch", "width"), [(8, 256), (64, 512)])
+def test_a_step_packs_its_weights_once_and_has_no_partial_results(batch, width):
+    if batch == 8 and target.host().registers > 16:
+        pytest.skip("these registers hold a plain sum of 8 rows")
+
+    def loss(x, start, u):
+        return T.grad(T.sum(sg.scan(lstm, [x], [start, start], [u])[0][0] ** 2), start)
+
+    shapes = [(4, batch, 4 * width), (batch, width), (width, 4 * width)]
+    arrays = [np.zeros(shape, "float32") for shape in shapes]
+    f = compiled(loss, *arrays)
+    assert not f(*arrays).any()
+    steps = [(len(find(loops.Kernel, x)), [y.is_packed for y in find(loops.Matmul, x)]) for x in steps_of(f)]
+    assert steps == [(2, [True])] * 2
 
 
 def test_a_gate_under_a_logarithm_stays_stable():
