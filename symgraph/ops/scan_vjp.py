@@ -5,15 +5,24 @@ from functools import partial
 from typing import NamedTuple
 
 from symgraph.graph.traversal import substitute, toposort
-from symgraph.graph.variable import INEXACT, BackwardPass, Batched, Cotangent, TensorType, Variable, constant
+from symgraph.graph.variable import (
+    INEXACT,
+    BackwardPass,
+    Batched,
+    Constant,
+    Cotangent,
+    TensorType,
+    Variable,
+    constant,
+)
 from symgraph.ops import scalar
 from symgraph.ops.bodies import Body, close, gains_from_batching, placeholder
 from symgraph.ops.branches import eager_part
 from symgraph.ops.cotangents import nothing_like, routed, selection_of, summed_by_key, with_guessed_selection
 from symgraph.ops.elemwise import selected_where
-from symgraph.ops.indexing import Slice, is_sparse
+from symgraph.ops.indexing import Scatter, Slice, is_sparse
 from symgraph.ops.inference import inputs_read
-from symgraph.ops.views import SpecifyShape, filled_like, sizes_of
+from symgraph.ops.views import Broadcast, SpecifyShape, filled_like, sizes_of
 
 Seed = tuple[str, Variable, Cotangent]  # the kind of a result, its value in the body, and its cotangent
 
@@ -134,15 +143,36 @@ def _seeds(
         return item
 
     seeds: list[tuple[Variable, Cotangent]] = []
-    starts = []
+    starts, carry_of = [], dict(zip(body.updates, body.carries, strict=True))
     for kind, value, g in cotangents:
         if kind == "final":
             starts.append((value, g))
         elif kind == "last":
             seeds.append((value, selected_where(g, scalar.Eq(body.step, 0 if body.reverse else steps - 1))))
+        elif value in carry_of and (last := _of_last_step(g, body)):
+            starts.append((carry_of[value], last))
         else:
             seeds.append((value, g.mapped(item_of)))
     return seeds, summed_by_key(starts)
+
+
+def _of_last_step(g: Cotangent, body: Body) -> Cotangent | None:
+    """If the cost reads only the last step of a history, the cotangent of that step.
+
+    It can start the backward loop, which then needs no history of zeros, and often no selections.
+    """
+
+    def row(stack: Variable) -> Variable | None:
+        if not (is_sparse(stack) and stack.op == Scatter(0) and len(stack.inputs) == 3):
+            return None
+        _, values, index = stack.inputs
+        is_last = isinstance(index, Constant) and not index.ndim and index.data == (0 if body.reverse else -1)
+        return values if is_last and values.ndim == stack.ndim - 1 else None
+
+    if g.selected is None or (value := row(g.value)) is None or (selected := row(g.selected)) is None:
+        return None
+    fill = selected.inputs[0] if isinstance(selected.op, Broadcast) else selected
+    return Cotangent(value, None if isinstance(fill, Constant) and fill.data.all() else selected)
 
 
 def _step_vjp(

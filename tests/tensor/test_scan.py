@@ -175,6 +175,23 @@ def test_only_the_history_that_is_used_is_kept():
     assert f.stats.scratch_bytes < 5 * start.nbytes
 
 
+@pytest.mark.parametrize("kept", [slice(None), slice(0, None, 2)])
+def test_the_gradient_of_the_last_step_keeps_no_history_of_cotangents(kept):
+    def slope(h):
+        last = sg.scan(lambda u: u + T.sqrt(u) / 100, outputs_info=h, n_steps=200)[0][-1][kept]
+        return [last, T.grad(last.sum(), h)]
+
+    start = np.tile([1.0, 2 if kept.step is None else -1], 500)  # an element that is left out may be NaN
+    states, expected = start[kept], np.zeros(1000)
+    expected[kept] = 1
+    for _ in range(200):
+        expected[kept] *= 1 + 1 / (200 * np.sqrt(states))
+        states = states + np.sqrt(states) / 100
+    f = compiled(slope, start)
+    assert_same(f(start), [states, expected], slack=200)
+    assert f.stats.scratch_bytes < 1.1 * 200 * start.nbytes
+
+
 def test_a_scalar_loop_keeps_its_state_in_a_register():
     x = np.ones(1_000_000)
     f = compiled(lambda x: sg.foldl(lambda item, total: 0.5 * total + item, x, T.zeros(()))[0], x)

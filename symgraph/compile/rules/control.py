@@ -125,7 +125,8 @@ class _ScanRule(NodeRule):
         position = count - 1 - counter if body.reverse else counter
         reads = self._supply(self._placeholders_for(wanted), position)
         carries = [x for x in self.updates if x in inner.stages]
-        written = [y for y in wanted if self._kind(y) != "final"]
+        carried_out = self._carried_out(wanted, carries)
+        written = [y for y in wanted if y not in carried_out]
         inner.lower(
             [*(self.values[y] for y in written), *self.stops, *(self.updates[x] for x in carries)],
             self.shaped,
@@ -135,7 +136,7 @@ class _ScanRule(NodeRule):
             y: Stage(f"{outer.name(y)}_{n}", dtype_of(y), outer.shape(y), origin=origin)
             for n, y in enumerate(wanted)
         }
-        finals = {stages[y]: inner.stages[self.op.result_of(y)[1]] for y in wanted if y not in written}
+        finals = {stages[y]: inner.stages[x] for y, x in carried_out.items()}
         updates = {
             inner.stages[x]: self._reshaped(self.updates[x], inner.shape(x), self.op.changed_state(k))
             for k, x in enumerate(body.carries)
@@ -187,6 +188,17 @@ class _ScanRule(NodeRule):
         for size, length in lengths.items():
             outer.bind(size, length)
         return [copy_of(stage) if lengths else stage for stage in stages.values()]
+
+    def _carried_out(
+        self, wanted: Sequence[Variable], carries: Sequence[Variable]
+    ) -> dict[Variable, Variable]:
+        """The results that a carry holds when the loop ends, so that no step need write them."""
+        found = {y: self.op.result_of(y)[1] for y in wanted if self._kind(y) == "final"}
+        spare = {self.updates[x]: x for x in carries if x not in found.values() and not self.measured}
+        for y in (y for y in wanted if self._kind(y) == "last" and self.values[y] in spare):
+            if self.lowering.shape(y) == self.inner.shape(spare[self.values[y]]):
+                found[y] = spare.pop(self.values[y])
+        return found
 
     def _bound(self, value: Expr) -> RuntimeSymbol:
         self.inner.bind(symbol := self.inner.sizes.new_symbol(), value)
