@@ -164,7 +164,7 @@ class Heuristics:
     few_accumulators: int = 16  # this many partial sums are added to in float64 directly
 
     # Vectorisation
-    min_split_elements: int = 1 << 10  # of a nest that gets a second body, with no tests for its borders...
+    min_split_elements: int = 1 << 10  # of a nest outside loops that gets a body with no border tests...
     min_split_vectors: int = 4  # ...in a loop of at least this many vectors
     max_border_share: float = 0.2  # of an axis
     min_lane_by_lane_iterations: int = (

@@ -38,6 +38,8 @@ def tile_and_vectorize(bodies: PerBody[GroupList], context: Context) -> Loops:
 class _KernelBuilder:
     def __init__(self, group: Group, site: Site, context: Context) -> None:
         self.group, self.site, self.views, self.target = group, site, site.views, context.target
+        if site.is_step:  # its nests run many times, so even a short one repays a body for its interior
+            self.target = self.target.tuned(min_split_elements=0)
         self.flush = _flush_mode(group, context.flush_denormals)
         self.items = Items(group)
         self.tiling = (

@@ -70,7 +70,7 @@ def scan_vjp(
     totals = {}
     for x in (x for x in body.invariants if x in found):
         total = updated = placeholder(x)
-        for term in _terms(found[x]):
+        for term in (g.value for g in _terms(found[x])):
             updated = term.with_inputs([updated, *term.inputs[1:]]) if is_sparse(term) else updated + term
         carries[total], totals[x] = (filled_like(0, outer[x]), updated), total
     stored = {x: placeholder(x) if x.owner else x for x in body.residuals}
@@ -149,8 +149,8 @@ def _seeds(
             starts.append((value, g))
         elif kind == "last":
             seeds.append((value, selected_where(g, scalar.Eq(body.step, 0 if body.reverse else steps - 1))))
-        elif value in carry_of and (last := _of_last_step(g, body)):
-            starts.append((carry_of[value], last))
+        elif value in carry_of and all(parts := [_of_last_step(x, body) for x in _terms(g)]):
+            starts += [(carry_of[value], part) for part in parts if part]
         else:
             seeds.append((value, g.mapped(item_of)))
     return seeds, summed_by_key(starts)
@@ -198,13 +198,13 @@ def _step_vjp(
         whole = set()
 
 
-def _terms(total: Cotangent) -> list[Variable]:
-    """The values that were added up to give `total`."""
+def _terms(total: Cotangent) -> list[Cotangent]:
+    """The cotangents that were added up to give `total`."""
     terms = []
     while total.addends:
         total, term = total.addends
-        terms.append(term.value)
-    return [total.value, *terms]
+        terms.append(term)
+    return [total, *terms]
 
 
 def _uses_to_postpone(body: Body, wanted: Container[Variable]) -> dict[Variable, list[Variable]]:

@@ -178,8 +178,8 @@ def test_only_the_history_that_is_used_is_kept():
 @pytest.mark.parametrize("kept", [slice(None), slice(0, None, 2)])
 def test_the_gradient_of_the_last_step_keeps_no_history_of_cotangents(kept):
     def slope(h):
-        last = sg.scan(lambda u: u + T.sqrt(u) / 100, outputs_info=h, n_steps=200)[0][-1][kept]
-        return [last, T.grad(last.sum(), h)]
+        states, _ = sg.scan(lambda u: u + T.sqrt(u) / 100, outputs_info=h, n_steps=200)
+        return [states[-1][kept], T.grad(T.sum(3 * states[-1][kept] - 2 * states[-1][kept]), h)]
 
     start = np.tile([1.0, 2 if kept.step is None else -1], 500)  # an element that is left out may be NaN
     states, expected = start[kept], np.zeros(1000)
@@ -190,6 +190,16 @@ def test_the_gradient_of_the_last_step_keeps_no_history_of_cotangents(kept):
     f = compiled(slope, start)
     assert_same(f(start), [states, expected], slack=200)
     assert f.stats.scratch_bytes < 1.1 * 200 * start.nbytes
+
+
+def test_a_short_stencil_in_a_step_has_an_interior_without_masks(rng):
+    def smoothed(u):
+        return (np.roll(u, 1) + np.roll(u, -1)) / 2
+
+    start = rng.standard_normal(203)
+    f = compiled(lambda h: sg.scan(smoothed, outputs_info=h, n_steps=2)[0][-1], start)
+    assert_same(f(start), smoothed(smoothed(start)), slack=0)
+    assert any(x.has_no_tail and x.start != 0 for x in find(loops.Loop, loop_tree(f)))
 
 
 def test_a_scalar_loop_keeps_its_state_in_a_register():
