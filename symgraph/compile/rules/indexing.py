@@ -27,8 +27,8 @@ from symgraph.ops.indexing import (
 from symgraph.ops.scalar import Minimum
 from symgraph.ops.sorting import ArgSort, ArgTopK
 from symgraph.ops.views import DimShuffle, Iota, SpecifyShape
-from symgraph_codegen.dtypes import FLOAT16, FLOAT32, FLOAT64, INT64, SAFE_ADDITIONS, UINT64
-from symgraph_codegen.ir.expr import Expr, Rewriter, as_index, const, select, undefined, value_of
+from symgraph_codegen.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, SAFE_ADDITIONS, UINT64
+from symgraph_codegen.ir.expr import Expr, Rewriter, as_index, const, equal, select, undefined, value_of
 from symgraph_codegen.ir.sizes import Index, Size, flatten, indices, lookups_in, volume
 from symgraph_codegen.ir.stages import Stage, copy_of, elementwise, loops_of, through_views
 
@@ -217,22 +217,50 @@ def _without(term: _Term, loops: set[Index]) -> _Term:
     return term._replace(at=first.sizes(term.at), position=first.sizes(term.position), body=first(term.body))
 
 
+def _has_own_places(term: _Term, shape: At, indexed: slice) -> bool:
+    """Whether a place tells which value may go there, as in x[0], a diagonal or x[arange(n), labels]."""
+    whole = {
+        x
+        for x, length in zip(term.position, shape, strict=True)
+        if isinstance(x, Index) and x.extent == length
+    }
+    is_one_lookup = term.items == 1 and bool(
+        lookups_in(term.position[indexed])
+    )  # a few rows of a large table
+    return whole.issuperset(loops_of(term.at)) and not is_one_lookup
+
+
+def _written_at(lowering: Lowering, node: Variable, term: _Term, at: At) -> tuple[Expr, Expr]:
+    """Whether such a term writes the element `at`, and with which value."""
+    shape, own = lowering.shape(node), dict[Index, Size]()
+    is_written = const(True, BOOL)
+    for x, place, length in zip(term.position, at, shape, strict=True):
+        if isinstance(x, Index) and x.extent == length:
+            own.setdefault(x, place)
+    for x, place, length in zip(term.position, at, shape, strict=True):
+        # Narrow positions take fewer vectors to compare. A lookup is within a literal length.
+        dtype = (
+            INT32 if isinstance(length, int) and 0 < length <= INT32.highest and term.items != 1 else INT64
+        )
+        wanted = value_of(x).cast(dtype)
+        if lookups_in([x]):  # a stage of its own, so that it may be found once for each row
+            extents = [y.extent if isinstance(y, Index) else 1 for y in term.at]
+            wanted = elementwise(f"{lowering.name(node)}_places", extents, wanted, str(node.origin)).load(
+                term.at
+            )
+        if not (isinstance(x, Index) and own.get(x) is place):
+            is_written &= equal(value_of(place).cast(dtype), Rewriter(own)(wanted))
+    return is_written, Rewriter(own)(term.body)
+
+
 @lowers(Scatter)
 def _scatter(lowering: Lowering, op: Scatter, node: Variable, at: At) -> Expr | Stage:
     base, term = lowering.stages[node.inputs[0]], _term(lowering, op, node, node.inputs[1:])
     indexed = slice(op.axis, op.axis + len(node.inputs) - 2)
-    is_one_place = all(x.ndim == 0 for x in node.inputs[2:]) and not lookups_in(term.position)
-    if (
-        is_one_place and (fill := through_views(base.load(at))).op == "const"
-    ):  # a select fuses with its readers
-        others = (
-            at[: indexed.start] + at[indexed.stop :],
-            base.shape[: indexed.start] + base.shape[indexed.stop :],
-        )
-        value = lowering.broadcast_load(node.inputs[1], *others).cast(base.dtype)
-        pairs = zip(at[indexed], term.position[indexed], strict=True)
-        is_inside = reduce(Expr.__and__, (value_of(x).apply("eq", value_of(y)) for x, y in pairs))
-        return select(is_inside, value if op.overwrite else fill + value, fill)
+    if _has_own_places(term, base.shape, indexed) and (fill := through_views(base.load(at))).op == "const":
+        is_written, value = _written_at(lowering, node, term, at)  # a select fuses with its readers
+        value = value.cast(base.dtype)
+        return select(is_written, value if op.overwrite else fill + value, fill)
     if is_zeros(node.inputs[0]) and not op.overwrite and may_repeat(node.inputs[2:]):
         places = volume(base.shape[indexed])
         # Where the values are the same along a whole axis, as in a mask of selected rows, so are the totals.
