@@ -29,6 +29,8 @@ class Heuristics:
     min_one_hot: int = 16  # a shorter one-hot axis is multiplied faster than it is gathered or scattered
     min_sorted_per_pick: int = 16  # elements of a sorted row for each one that is read, to make it a top-k
     min_saved_work: int = 1 << 16  # multiply-adds, for a product to be reordered or to skip its zeros
+    min_turned_rows: int = 16  # of a product that is read transposed, for it to be computed that way round
+    max_turned_depth: int = 4096  # beside a deeper one, the copy takes no time, and less memory than panels
     moved_element_cost: int = 8  # of reading or writing an element of a product, in multiply-adds
     max_unmasked_cost: int = 120  # of computing an element that a mask drops; compacting costs about as much
 
@@ -80,6 +82,7 @@ class Heuristics:
     max_unplanned_rows: int = 8  # with at most this many times the rows that are planned for,
     max_panel_bytes: int = 64 << 20  # and the copy is no larger than this
     max_kept_panel_bytes: int = 4 << 20  # the same through a whole loop, or where threads idle to save memory
+    min_triangle_side: int = 64  # of a square left operand whose corners of zeros are skipped
     min_packed_elements: int = 1 << 16  # a copy this large, for one matmul, is made a block at a time
 
     # Convolutions
@@ -139,6 +142,7 @@ class Heuristics:
     max_nest_tasks: int = 96  # commits included
     max_nests: int = 32  # in one kernel; LLVM is slow on long functions
     max_fusion_candidates: int = 256  # ready tasks that a new group tries; trying all takes quadratic time
+    kept_stream_passes: float = 3  # over a streamed product, to store it and load it in a later kernel
     min_cached_cost: int = 16  # of an operation that is stored for a later nest rather than computed again
 
     # Tiling

@@ -15,6 +15,7 @@ from symgraph_codegen.passes.contractions import match_contractions
 from symgraph_codegen.passes.dataflow import Strategy
 from symgraph_codegen.passes.fusion import cache_costly_values, fuse
 from symgraph_codegen.passes.item_runs import loop_over_items
+from symgraph_codegen.passes.kept_streams import keep_streams
 from symgraph_codegen.passes.kernels import tile_and_vectorize
 from symgraph_codegen.passes.layouts import choose_layouts
 from symgraph_codegen.passes.merged_rows import merge_rows
@@ -48,6 +49,7 @@ PASSES: list[Pass] = [
     choose_layouts,
     split_joins,
     fuse,  # a GroupList for each body
+    keep_streams,
     cache_costly_values,
     loop_over_items,
     assign_storage,
