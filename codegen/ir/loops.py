@@ -224,6 +224,7 @@ class Matmul:
     outer_depths: tuple[Level, ...] = ()  # with a stride in the left operand
     block: Block | None = None  # None if the call takes only part of the depth, or cuts through a panel
     is_packed: bool = False  # `right` is panels, and its strides lead only to the corner of each
+    may_be_triangular: bool = False  # `left` is part of a square, so it is worth searching for zeros to skip
 
     @property
     def is_nested(self) -> bool:

@@ -52,8 +52,14 @@ class MatmulNest:
             tuple(outer_rows),
             tuple(outer_depths),
             self._block(tile),
+            may_be_triangular=not (outer_rows or outer_depths) and self._is_square(target.heuristics),
         )
         return _repeated(matmul, self.repeats)
+
+    def _is_square(self, heuristics: Heuristics) -> bool:
+        """Whether the whole left operand is a large square."""
+        side = self.rows[0].counter.extent
+        return side == self.depths[0].counter.extent and estimate(side) >= heuristics.min_triangle_side
 
     def _block(self, tile: loops.Microkernel) -> loops.Block | None:
         columns = self.columns

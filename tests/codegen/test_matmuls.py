@@ -324,3 +324,81 @@ def test_matmuls_that_read_the_same_rows_share_a_kernel(rng):
     f = compiled(lambda x, v, w: [x @ v, x @ w], *arrays)
     assert_same(f(*arrays), [arrays[0] @ w for w in arrays[1:]], slack=8)
     assert f.stats.kernels == 1
+
+
+@pytest.mark.parametrize(("n", "products"), [(600, 1), (1500, 2)])
+def test_a_deep_product_that_fits_the_cache_is_not_streamed_twice(n, products, rng):
+    def build(x, y):
+        scores = x @ y.T / 72
+        return T.grad((T.logsumexp(scores, axis=0) + T.logsumexp(scores, axis=1)).sum(), x)
+
+    arrays = random(rng, (n, 72), (n, 72))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=20)
+    assert sum(x.extents[1:] == (n, 72) for x in find(loops.Matmul, loop_tree(f))) == products
+
+
+def test_the_gradient_of_a_label_for_each_row_is_not_stored(rng):
+    def build(x, labels, weights):
+        rows, square = T.arange(x.shape[0]), x[:, :300]
+        picked = x[rows, labels] + square.T[rows, labels % 300] * square.diagonal()
+        marked = T.set_subtensor(T.ones_like(x)[rows[:-1], labels[1:]], 3)
+        return [T.grad((weights * picked).sum(), x) + T.sin(x), (marked * x).sum(axis=0)]
+
+    arrays = [*random(rng, (300, 333)), rng.integers(-333, 333, 300), *random(rng, (300,))]
+    arrays[2][:2] = np.inf, np.nan
+    f = compiled(build, *arrays)
+    with np.errstate(invalid="ignore"):
+        assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=8)
+    arrays[1][7] = 333
+    with pytest.raises(IndexError):
+        f(*arrays)
+    g = compiled(
+        lambda x, labels: T.grad(T.sin(x)[T.arange(300), labels].sum() + (x * x).sum(), x), *arrays[:2]
+    )
+    g(arrays[0], arrays[1] % 333)
+    assert g.stats.scratch_bytes < arrays[0].size
+
+
+def test_a_product_whose_thirds_are_all_read_masks_no_row(rng):
+    def build(x, w):
+        parts = (x @ w).reshape((6, 50, 3, 32))
+        return T.grad((parts[:, :, 0] * T.sin(parts[:, :, 1]) * parts[:, :, 2]).sum(), w)
+
+    arrays = random(rng, (300, 20), (20, 96))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=40)
+    assert not any(
+        x.dtype.name == "bool" for x in f._program.executables[-1].compilation.program.stages if x.combine
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_skipping_the_zeros_of_a_triangle_changes_no_result(dtype, rng, guarded):
+    def build(a, narrow, wide):
+        return [a @ narrow, a.T @ narrow, a @ wide.T, a.T @ wide.T]  # the wide operand is packed beforehand
+
+    full, narrow, wide = random(rng, (301, 301), (301, 37), (140, 301), dtype=dtype)
+    f = compiled(build, full, narrow, wide)
+    stray, hidden_nan = np.tril(full), np.triu(full)
+    stray[40, 200], hidden_nan[290, 3] = 1, np.nan
+    bands = [np.triu(np.tril(full, 20), -3), np.tril(full, -270), np.triu(full, 1), 0 * full]
+    spoilt = narrow.copy(), wide.copy()
+    spoilt[0][300, 36], spoilt[1][139, 0], spoilt[1][0, 255] = np.inf, np.nan, -np.inf
+    cases = [(a, narrow, wide) for a in (full, np.tril(full), stray, hidden_nan, *bands)]
+    for arrays in [*cases, (np.tril(full), *spoilt)]:
+        with np.errstate(invalid="ignore"):
+            expected = [x.astype(dtype) for x in build(*(x.astype("float64") for x in arrays))]
+        assert_same(f(*arrays), expected, slack=8)
+    matmuls = find(loops.Matmul, loop_tree(f))
+    assert all(x.may_be_triangular for x in matmuls) and {x.is_packed for x in matmuls} == {False, True}
+
+
+def test_the_gradient_of_transposed_weights_is_not_transposed_again(rng):
+    def build(x, w, q, k):
+        return T.grad(T.sin(x @ w.T).sum() + T.sin(q @ k.mT).sum(), [w, k])
+
+    arrays = random(rng, (90, 70), (80, 70), (3, 50, 40), (3, 60, 40))
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), run(build, *arrays, mode="numpy"), slack=200)
+    assert not find(loops.Transpose, loop_tree(f))

@@ -32,7 +32,9 @@ _SHRUNK = {
     "min_panel_reuse": 1,
     "min_panel_work": 200,
     "min_packed_elements": 32,
+    "min_triangle_side": 2,
     "min_item_run_bytes": 0,
+    "kept_stream_passes": 0.01,
     "max_item_elements": 64,
     "min_winograd_work": 200,
     "min_winograd_channels": 2,
@@ -73,6 +75,7 @@ _SHRUNK = {
     "min_one_hot": 2,
     "min_sorted_per_pick": 2,
     "min_saved_work": 0,
+    "min_turned_rows": 2,
     "moved_element_cost": 0,
 }
 # These inline or store every stage for which the scheduler has the choice.

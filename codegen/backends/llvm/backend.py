@@ -89,6 +89,7 @@ def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fing
     from symgraph_codegen.backends.llvm.microkernel import microkernel_name
     from symgraph_codegen.backends.llvm.packing import packer_name
     from symgraph_codegen.backends.llvm.sorting import sorter_name
+    from symgraph_codegen.backends.llvm.triangles import triangle_finder_name
     from symgraph_codegen.ir import loops
 
     tree, sizing = compilation.tree, compilation.sizing
@@ -98,6 +99,7 @@ def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fing
     linker.prepare([microkernel_name(x) for x in matmuls])
     linker.prepare([packer_name(x.microkernel.columns, x.right) for x in matmuls if not x.is_packed])
     linker.prepare([packer_name(x.width, x.source) for x in statements if isinstance(x, loops.Pack)])
+    linker.prepare([triangle_finder_name(x.microkernel.dtype) for x in matmuls if x.may_be_triangular])
     linker.prepare([sorter_name(x) for x in statements if isinstance(x, loops.Sort)])
     calls = [x.routine for x in statements if isinstance(x, loops.NativeCall)]
     if convolutions := [name for name in calls if name.startswith("conv.")]:

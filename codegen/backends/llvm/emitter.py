@@ -12,6 +12,7 @@ from symgraph_codegen.backends.llvm.offsets import level_arguments
 from symgraph_codegen.backends.llvm.packing import packer_name
 from symgraph_codegen.backends.llvm.scalar import INSTRUCTIONS
 from symgraph_codegen.backends.llvm.sorting import sorter_name
+from symgraph_codegen.backends.llvm.triangles import triangle_finder_name
 from symgraph_codegen.backends.llvm.values import ValueEmitter
 from symgraph_codegen.dtypes import BOOL, INT64, DType
 from symgraph_codegen.ir import loops
@@ -113,10 +114,12 @@ class KernelEmitter(ValueEmitter):
         if matmul.is_nested:  # a BLAS has no such routine
             outer = [*level_arguments(matmul.outer_rows, OUTER_LEVELS, 2)]
             outer += level_arguments(matmul.outer_depths, OUTER_LEVELS, 1)
-            b.call(name, VOID, *operands, packer, adds, *map(self.size, outer))
+            b.call(name, VOID, *operands, packer, NULL, adds, *map(self.size, outer))
             return
-        with self._unless_blas_takes(matmul.microkernel.dtype, *operands, adds):
-            b.call(name, VOID, *operands, packer, adds)
+        dtype = matmul.microkernel.dtype
+        finder = b.module.address_of(triangle_finder_name(dtype)) if matmul.may_be_triangular else NULL
+        with self._unless_blas_takes(dtype, *operands, adds):
+            b.call(name, VOID, *operands, packer, finder, adds)
 
     def is_cancelled(self, worker: Size, work: Size) -> Value:
         b, hooks = self.b, self.b.pointer_at(self.frame_pointer, self.frame.hooks)

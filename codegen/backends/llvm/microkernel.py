@@ -50,7 +50,9 @@ def define_routine(module: Module, name: str) -> None:
         return
     levels = OUTER_LEVELS if kind == "contract" else 0
     outer = level_parameters("rows", levels, 2) | level_parameters("depth", levels, 1)
-    b = module.function(name, VOID, **PARAMETERS, pack=POINTER, accumulate=INT64, **outer)
+    b = module.function(
+        name, VOID, **PARAMETERS, pack=POINTER, find_triangle=POINTER, accumulate=INT64, **outer
+    )
     kernel, store_row = Microkernel(dtype, int(variant), int(width)), f"{name}.store_row"
     _Gemm(b, kernel, levels, store_row).emit()
     b.ret()
@@ -67,6 +69,7 @@ class _Gemm:
     - a *strip* of the group's columns as wide as the tile, which is one panel.
 
     `pack` is the routine that packs a group, or null if the whole right operand has been packed.
+    `find_triangle` is null, or the routine that says which steps of each band multiply only zeros.
     Only the tile's loop gains from strength reduction, so the others are opaque, which compiles sooner.
     """
 
@@ -74,11 +77,20 @@ class _Gemm:
         self.b, self.kernel, self.dtype, self.width = b, kernel, kernel.dtype, kernel.columns
         self.lanes, self.store_row = b.target.lanes(self.dtype), store_row
         m, self.n, k, self.result, c_down, _, self.left, a_down, self.a_across, *rest = b.parameters
-        self.right, self.b_down, self.b_across, self.pack, self.accumulate, *outer_words = rest
+        (
+            self.right,
+            self.b_down,
+            self.b_across,
+            self.pack,
+            self.find_triangle,
+            self.accumulate,
+            *outer_words,
+        ) = rest
         self.stack = b.emit(f"alloca [{_STACK_BYTES // PANEL_DEPTH * _COPIED_DEPTH} x i8], align 64", POINTER)
         self.edge = b.emit(
             f"alloca [{kernel.rows * self.width * self.dtype.itemsize} x i8], align 64", POINTER
         )
+        self.diagonals, self.a_down = None if outer_levels else b.alloca(2), a_down
         self.is_packed = b.compare(self.pack, "eq", NULL)
         is_transposed = b.all(b.compare(a_down, "eq", 1), b.compare(self.a_across, "ne", 1))
         # The rows of a transposed operand's storage lie far apart, and often share a few sets of the cache.
@@ -106,10 +118,32 @@ class _Gemm:
             with b.loop(0, b.max(self.depth.length, 1), PANEL_DEPTH, is_opaque=True) as slab:
                 self.steps = self.depth.move_window(slab.counter)
                 self.adds = b.min(b.op("or", slab.counter, self.accumulate), 1)
+                if self.diagonals:
+                    self._find_diagonals(self.diagonals, slab.counter)
                 if self.copies_left != FALSE:
                     with b.when(self.copies_left):
                         self._copy_left(window.counter, slab.counter)
                 self._slab(slab.counter)
+
+    def _find_diagonals(self, diagonals: Value, first_step: Value) -> None:
+        """The least and the greatest of a step less a row, at which this slab of the window is not zero."""
+        b = self.b
+        b.set_item(diagonals, 0, -_WINDOW_ROWS)
+        b.set_item(diagonals, 1, PANEL_DEPTH)
+        with b.when(b.compare(self.find_triangle, "ne", NULL)):
+            offset = b.add(self.rows.at(constant(0), 1), b.mul(first_step, self.a_across))
+            left = b.element(self.left, offset, self.dtype), self.a_down, self.a_across
+            right = self._corner(first_step, 0), self.b_down, self.b_across
+            sizes, width = (self.row_count, self.steps, self.n), b.select(self.is_packed, self.width, 0)
+            b.call(self.find_triangle, VOID, diagonals, *sizes, *left, *right, width)
+
+    def _steps_of(self, first_row: Value, height: int) -> tuple[Value | int, Value]:
+        """The first and the end of the steps that a band must take."""
+        if not self.diagonals:
+            return 0, self.steps
+        b = self.b
+        first, last = (b.add(b.item(self.diagonals, side), first_row) for side in (0, 1))
+        return b.max(first, 0), b.min(b.add(last, height), self.steps)
 
     def _copy_left(self, first_row: Value, first_step: Value) -> None:
         """Copy the slab of the window into panels of a few rows."""
@@ -188,7 +222,9 @@ class _Gemm:
                 column, count = b.add(self.first_column, strip.counter), b.sub(self.columns, strip.counter)
                 corners = [b.element(row, column, dtype) for row in results]
                 ahead = b.element(prefetch_from, b.mul(strip.counter, self.b_across), dtype)
-                totals = self._tile(starts, strip.counter, ahead, prefetch_step)
+                totals = self._tile(
+                    starts, self._steps_of(band.counter, height), strip.counter, ahead, prefetch_step
+                )
                 if b.target.free_masks:
                     self._store(totals, corners, first_lanes_of_vectors(b, count, self.width, dtype))
                 else:
@@ -209,12 +245,19 @@ class _Gemm:
         stride = b.select(b.compare(first_row, "slt", _DIRECT_ROWS), self.b_down, 0)
         return ahead, b.select(self.is_packed, self.share_of_row, stride)
 
-    def _tile(self, starts: list[Value], strip: Value, ahead: Value, prefetch_step: Value) -> list[Value]:
+    def _tile(
+        self,
+        starts: list[Value],
+        steps: tuple[Value | int, Value],
+        strip: Value,
+        ahead: Value,
+        prefetch_step: Value,
+    ) -> list[Value]:
         """The sums over the slab for these rows of the left operand: each row's vectors in turn."""
         b, dtype, lanes = self.b, self.dtype, self.lanes
         panel = b.element(self.panels, b.mul(strip, self.panel_height), dtype)
         zeros = [b.splat(constant(0, dtype), lanes)] * (len(starts) * self.width // lanes)
-        with b.loop(0, self.steps, carried=zeros) as step:
+        with b.loop(*steps, carried=zeros) as step:
             row = b.element(panel, b.mul(step.counter, self.pitch), dtype)
             vectors = [b.load(b.element(row, j, dtype), dtype, lanes) for j in range(0, self.width, lanes)]
             if self.kernel.rows <= _MOST_PREFETCHING_ROWS:

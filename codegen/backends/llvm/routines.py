@@ -25,6 +25,10 @@ def routines_module(names: tuple[str, ...], target: Target) -> Module:
         from symgraph_codegen.backends.llvm.transposing import define_transpose
 
         define_transpose(module, names[0])
+    elif names[0].startswith("triangle."):
+        from symgraph_codegen.backends.llvm.triangles import define_triangle_finder
+
+        define_triangle_finder(module, names[0])
     elif names[0].startswith("conv."):
         from symgraph_codegen.backends.llvm.convolution import define_convolution
 

@@ -13,6 +13,7 @@ from symgraph.compile.sized.parts import with_only_parts_computed
 from symgraph.compile.sized.shapes import Graph, Shapes
 from symgraph.compile.sized.slices import with_pieces_joined, with_writes_joined
 from symgraph.compile.sized.sparse import with_zeros_skipped
+from symgraph.compile.sized.turning import with_products_turned
 from symgraph.compile.sized.zeros import without_added_zeros
 from symgraph.graph.sizes import Operand
 from symgraph.graph.variable import Variable
@@ -48,6 +49,7 @@ def rewrite_for_sizes(
     for rewrite in PASSES:
         if (changed := rewrite(graph)) is not None:
             graph = Graph(simplified(changed, shapes), cells, shapes)
-    if (changed := with_chains_reordered(graph)) is not None:
-        graph = Graph(changed, cells, shapes)
+    for rewrite in (with_chains_reordered, with_products_turned):  # no rule must undo these
+        if (changed := rewrite(graph)) is not None:
+            graph = Graph(changed, cells, shapes)
     return graph.results, shapes.operands(graph.order) or infer(graph.order, leaves, sizes)

@@ -186,7 +186,7 @@ class _Driver:
                 b.element(at, b.mul(plane.counter, pitch), FLOAT32) for at, pitch, _ in (result, left, right)
             )
             matrices = (c, result[2], 1, x, *left_strides, y, *right_strides)
-            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, pack, earlier)
+            b.call(self.given["matmul"], VOID, rows, columns, depth, *matrices, pack, NULL, earlier)
 
     def _planes(self, role: Sequence[Value]) -> tuple[Value, Value, Value]:
         """A tensor's planes, their pitch, and that of their rows."""

@@ -47,7 +47,7 @@ def _try(dtype: str, packer: str, kernel_address: Any, packer_address: Any) -> N
         (rows, columns), depth = matrices[0].shape, len(matrices[2])
         words = [word for x in matrices for word in (x.ctypes.data, *(s // x.itemsize for s in x.strides))]
         # A microkernel that takes outer levels gets ones for them, and any other ignores those.
-        words = [rows, columns, depth, *words, packer_address, 0, *[1] * 5 * (MAX_LEVELS - 1)]
+        words = [rows, columns, depth, *words, packer_address, 0, 0, *[1] * 5 * (MAX_LEVELS - 1)]
         ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(words))(kernel_address)(*words)
 
     self_test("the built-in microkernel", dtype, "F" if packer.endswith("columns") else "C", multiply)
