@@ -34,11 +34,17 @@ def privatize_scatters(given: TaskList, target: Target) -> TaskList:
     readers = Counter(x for task in given.tasks for x in (*(load.source for load in task.loads), *task.after))
     needed = {*given.body.program.results(), *given.copies.values()}
     changed: dict[Task, Task | None] = {}
+    fills: dict[Stage, Task] = {}  # the zeros of each scatter that may share its table
     for task in scatters:
         fill = makers.get(task.base) if task.base else None
-        if not (fill and task.combine == "add" and _is_zeros(fill) and readers[fill.stage] == 1):
+        is_own = fill and readers[fill.stage] == 1 and fill.stage not in needed
+        if not (fill and is_own and task.combine == "add" and _is_zeros(fill)):
             continue
-        if estimate(task.work) < heuristics.parallel_work or fill.stage in needed:
+        is_large = estimate(task.work) >= heuristics.parallel_work
+        has_large_table = elements(task.stage.shape) >= heuristics.cached_elements
+        if task.is_indexed and task.row is None and (is_large or has_large_table):
+            fills[task.stage] = fill
+        if not is_large:
             continue
         if task.row is not None and task.row_axis is not None:
             row = fill.writes[0].at[task.row_axis]
@@ -51,8 +57,10 @@ def privatize_scatters(given: TaskList, target: Target) -> TaskList:
             after = tuple(dict.fromkeys([*task.after, *fill.after]))
             changed |= {fill: None, task: replace(task, base=None, row=items[0], after=after, tables=tables)}
     tasks = _replaced(given.tasks, changed)
-    private = {x.stage: x for x in tasks if x.tables and readers[x.stage] == 1 and x.stage not in needed}
-    return replace(given, tasks=tuple(_with_sums_merged(tasks, private) if len(private) > 1 else tasks))
+    terms = {
+        x.stage: x for x in tasks if x.stage in fills and readers[x.stage] == 1 and x.stage not in needed
+    }
+    return replace(given, tasks=tuple(_with_sums_merged(tasks, terms, fills) if len(terms) > 1 else tasks))
 
 
 def _replaced(tasks: Sequence[Task], changes: Mapping[Task, Task | None]) -> list[Task]:
@@ -69,7 +77,9 @@ def _affordable_tables(task: Task, target: Target) -> int:
     return 1 << max(math.isqrt(2 * terms // size), 1).bit_length() - 1
 
 
-def _with_sums_merged(tasks: list[Task], private: Mapping[Stage, Task]) -> list[Task]:
+def _with_sums_merged(
+    tasks: list[Task], terms: Mapping[Stage, Task], fills: Mapping[Stage, Task]
+) -> list[Task]:
     """Scatters that are only added together, as the gradients of several gathers are, share one table."""
     merged: dict[Task, Task | None] = {}
     for reader in (x for x in tasks if not (x.combine or x.stage.region) and len(x.writes) == 1):
@@ -77,8 +87,8 @@ def _with_sums_merged(tasks: list[Task], private: Mapping[Stage, Task]) -> list[
         uses = Counter(child for x in exprs for child in x.children)
         sums: dict[Expr, list[Task]] = {}  # each sum of scatters that nothing else needs a part of
         for x in exprs:
-            if x.op == "load" and x.source in private and x.at == reader.writes[0].at and not x.args:
-                sums[x] = [private[x.source]]
+            if x.op == "load" and x.source in terms and x.at == reader.writes[0].at and not x.args:
+                sums[x] = [terms[x.source]]
             elif x.op == "add" and all(y in sums and uses[y] == 1 for y in x.args):
                 parts = [*sums[x.args[0]], *sums[x.args[1]]]
                 if _can_share_table(parts):
@@ -92,6 +102,7 @@ def _with_sums_merged(tasks: list[Task], private: Mapping[Stage, Task]) -> list[
             merged |= dict.fromkeys(parts) | {
                 last: replace(last, writes=writes, after=after).with_loops(last.loops)
             }
+            merged |= dict.fromkeys(fills[x.stage] for x in parts if x is not last)
             known[total] = last.stage.load(reader.writes[0].at)
         if known:
             merged[reader] = reader.rewritten(Rewriter(known=known))
@@ -107,7 +118,7 @@ def _can_share_table(parts: Sequence[Task]) -> bool:
         and terms <= SAFE_ADDITIONS * elements(first.stage.shape)
     ):
         return False
-    return len({(x.loops, x.row, x.stage.shape, x.stage.when) for x in parts}) == 1
+    return len({(x.loops, x.row, x.stage.shape, x.stage.when, x.layout) for x in parts}) == 1
 
 
 def _is_zeros(task: Task) -> bool:

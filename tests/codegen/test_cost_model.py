@@ -126,6 +126,15 @@ def test_the_gradients_of_several_gathers_share_one_table(rng):
     assert len(scatters) == 3 and len({x.buffer for x in scatters}) == 1
 
 
+def test_a_few_lookups_in_a_large_table_share_one_table_too(rng):
+    def slopes(x, heads, tails):
+        return T.grad(T.sum(T.tanh(x[heads] - x[tails]) * x[heads]), x)
+
+    table = rng.standard_normal((7000, 11))
+    f, _ = checked(slopes, table, *rng.integers(50, size=(2, 90)))
+    assert f.stats.scratch_bytes < 1.5 * table.nbytes
+
+
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_the_interior_of_a_stencil_has_no_masks(symbolic, rng):
     def smoothed(u):
