@@ -376,6 +376,8 @@ def through_complex(b, x):
             lambda z: z / (2 + z * z),
             lambda z: T.sqrt(2 + z) * T.log(2 - z),
             lambda z: T.exp(z) + T.tanh(z) * T.arcsin(z / 2),
+            lambda z: T.sinh(z) * T.cosh(z) + T.expm1(z) * T.log1p(z),
+            lambda z: T.arctanh(z) + T.arccos(z) / 4 + (2 + z) ** (z / 2),
             lambda z: z * z.mean(axis, keepdims=True) + T.flip(z, axis),
             lambda z: _by_matmul(T.fft.ifft(T.fft.fft(z, axis=axis) * 1j, axis=axis), z),
             lambda z: _by_matmul(T.fft.fft(z, axis=axis, norm="forward"), z),

@@ -105,6 +105,27 @@ def kernel_sums(b, x):
     return with_slope(b, y, points, others)
 
 
+def lookups(b, x):
+    """A table of pairs, and a row that only two branches read."""
+    table = _tied(b, (b.pick([5, 40]), 2), x)
+    rows, row = (b.leaf(shape, "int64", table.shape[0]) for shape in ((b.pick([9, 65]),), ()))
+    forms = [
+        lambda t, i, k: t[i, 0] - 2 * t[i, 1],
+        lambda t, i, k: sg.ifelse(k > 0, item := t[k], t[0]) + sg.ifelse(k < 3, 2 * item, t[-1]),
+    ]
+    return with_slope(b, b.apply(b.pick(forms), table, rows, row), table)
+
+
+def products(b, x):
+    """A triangle by a matrix, or a long stack of small matrices."""
+    shape = b.pick([(33, 33), (2, 40, 40), (65, 65), (65, 5, 5), (130, 3, 7)])
+    left = _tied(b, shape, x)
+    right = b.leaf((*shape[:-2], shape[-1], b.pick([5, 9, 33])), left.dtype)
+    corner, offset = b.pick([T.tril, T.triu]), b.between(-1, 1)
+    y = b.apply(lambda u, v: corner(u, offset) @ v, left, right, rounds=True)
+    return with_slope(b, y, left, right)
+
+
 def halves(b, x):
     """Ops on float16 that all systems round alike. A gradient would round what is not bitwise."""
     x = b.bitwise(b.floating(x))
@@ -177,4 +198,4 @@ def rare(b, x):
     return b.pick([spectrum, decompose, decompose, equation])(b, x)
 
 
-STEPS = [convolution, attention, stencil, recurrence, kernel_sums, halves, rare]
+STEPS = [convolution, attention, stencil, recurrence, kernel_sums, lookups, products, halves, rare]

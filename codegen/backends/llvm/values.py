@@ -205,7 +205,7 @@ class ValueEmitter:
         mask = when
         if when and self.mask and (step != 0 or when.lanes > 1):
             # For AVX2, LLVM 22 loads the whole of a half-vector whose mask is `when` and constant zeros.
-            is_risky = self.mask.is_constant and b.target.vector_bytes == 32
+            is_risky = self.mask.is_constant and b.target.has("avx2") and not b.target.has("avx512vl")
             mask = b.all(when, b.hidden(self.mask) if is_risky else self.mask)
         if step == 0:
             pointer = self.pointer(buffer, offset)
