@@ -217,40 +217,35 @@ def _without(term: _Term, loops: set[Index]) -> _Term:
     return term._replace(at=first.sizes(term.at), position=first.sizes(term.position), body=first(term.body))
 
 
+def _whole_loops(term: _Term, shape: At) -> dict[Index, int]:
+    """Each loop of the term that runs along a whole axis of the result, with the first such axis."""
+    axes = reversed(list(enumerate(term.position)))
+    return {x: axis for axis, x in axes if isinstance(x, Index) and x.extent == shape[axis]}
+
+
 def _has_own_places(term: _Term, shape: At, indexed: slice) -> bool:
     """Whether a place tells which value may go there, as in x[0], a diagonal or x[arange(n), labels]."""
-    whole = {
-        x
-        for x, length in zip(term.position, shape, strict=True)
-        if isinstance(x, Index) and x.extent == length
-    }
-    is_one_lookup = term.items == 1 and bool(
-        lookups_in(term.position[indexed])
-    )  # a few rows of a large table
-    return whole.issuperset(loops_of(term.at)) and not is_one_lookup
+    if term.items == 1 and lookups_in(term.position[indexed]):
+        return False  # one row of a large table is written faster than every row is tested
+    return _whole_loops(term, shape).keys() >= set(loops_of(term.at))
 
 
 def _written_at(lowering: Lowering, node: Variable, term: _Term, at: At) -> tuple[Expr, Expr]:
     """Whether such a term writes the element `at`, and with which value."""
-    shape, own = lowering.shape(node), dict[Index, Size]()
-    is_written = const(True, BOOL)
-    for x, place, length in zip(term.position, at, shape, strict=True):
-        if isinstance(x, Index) and x.extent == length:
-            own.setdefault(x, place)
-    for x, place, length in zip(term.position, at, shape, strict=True):
-        # Narrow positions take fewer vectors to compare. A lookup is within a literal length.
-        dtype = (
-            INT32 if isinstance(length, int) and 0 < length <= INT32.highest and term.items != 1 else INT64
-        )
-        wanted = value_of(x).cast(dtype)
-        if lookups_in([x]):  # a stage of its own, so that it may be found once for each row
-            extents = [y.extent if isinstance(y, Index) else 1 for y in term.at]
-            wanted = elementwise(f"{lowering.name(node)}_places", extents, wanted, str(node.origin)).load(
-                term.at
-            )
-        if not (isinstance(x, Index) and own.get(x) is place):
-            is_written &= equal(value_of(place).cast(dtype), Rewriter(own)(wanted))
-    return is_written, Rewriter(own)(term.body)
+    shape, name = lowering.shape(node), f"{lowering.name(node)}_places"
+    whole, is_written = _whole_loops(term, shape), const(True, BOOL)
+    rename = Rewriter({loop: at[axis] for loop, axis in whole.items()})
+    for axis, (place, length) in enumerate(zip(term.position, shape, strict=True)):
+        if axis in whole.values():
+            continue
+        # Narrow positions take fewer vectors to compare. One that does not fit fails its bounds check.
+        is_narrow = isinstance(length, int) and 0 < length <= INT32.highest and term.items != 1
+        wanted = value_of(place).cast(INT32 if is_narrow else INT64)
+        if lookups_in([place]):  # a stage of its own, so that it may be found once for each row
+            extents = [x.extent if isinstance(x, Index) else 1 for x in term.at]
+            wanted = elementwise(name, extents, wanted, str(node.origin)).load(term.at)
+        is_written &= equal(value_of(at[axis]).cast(wanted.dtype), rename(wanted))
+    return is_written, rename(term.body)
 
 
 @lowers(Scatter)
