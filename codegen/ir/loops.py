@@ -208,7 +208,7 @@ class Block:
 
 @record
 class Matmul:
-    """result = left @ right, or += with `accumulate`. The result's rows are contiguous.
+    """result = left @ right, or += unless `accumulate` is 0. The result's rows are contiguous.
 
     In a convolution, the rows and the depth each run over several loops. The extents and the matrices then
     describe the innermost ones. The right operand has one stride along the whole depth.
@@ -219,7 +219,7 @@ class Matmul:
     right: Matrix
     extents: tuple[Size, Size, Size]  # rows, columns, depth
     microkernel: Microkernel
-    accumulate: bool
+    accumulate: Size
     outer_rows: tuple[Level, ...] = ()  # innermost first, with strides in the result and the left operand
     outer_depths: tuple[Level, ...] = ()  # with a stride in the left operand
     block: Block | None = None  # None if the call takes only part of the depth, or cuts through a panel

@@ -93,7 +93,8 @@ def _statements(body: Sequence[loops.Statement], names: _Names) -> Iterator[str]
                 c, a, b = (f"{matrix.buffer.name}[{matrix.offset}:]" for matrix in (result, left, right))
                 rows, depth = _nested(statement.outer_rows, height), _nested(statement.outer_depths, length)
                 shapes = f"({rows} x {depth}) @ ({depth} x {columns}), {tile.rows} x {tile.columns} tile"
-                yield f"{c} {'add' if accumulate else ''}= {a} @ {b}  # {shapes}"
+                shapes += "" if isinstance(accumulate, int) else f", with = where {accumulate} is 0"
+                yield f"{c} {'' if accumulate == 0 else 'add'}= {a} @ {b}  # {shapes}"
             case loops.Pack(to, _, matrix, (length, columns)):
                 c, a = (f"{x.buffer.name}[{x.offset}:]" for x in (to, matrix))
                 yield f"{c} = pack({a})  # {length} x {columns}"

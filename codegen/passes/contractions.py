@@ -172,6 +172,9 @@ def microkernel_for(dtype: DType, rows: Size, columns: Size, target: Target) -> 
         return tiles * (height * vectors + target.heuristics.microkernel_load_cost * (height + vectors))
 
     height, vectors = min(shapes, key=time)
+    # Two rows then share their last vector. With AVX-512, merging them would cost as much as that saves.
+    if vectors == 3 and target.vector_bytes == 32 and isinstance(columns, int) and columns <= 2.5 * lanes:
+        return Microkernel(dtype, height, 5 * lanes // 2)
     return Microkernel(dtype, height, vectors * lanes)
 
 

@@ -174,7 +174,10 @@ class _KernelBuilder:
         found = (view.buffer, 0) if task.base else self._accumulator(task, additions, before, [])
         buffer, start = found or (view.buffer, 0)
         result = Address(buffer, view.offset(at) + start)
-        return [*before, nest.call(result, left, right, found is not None, self.target)]
+        adds: Size = int(found is not None)
+        if self.tiling and buffer in self.tiling.overwritten:
+            adds = self.tiling.rows_done
+        return [*before, nest.call(result, left, right, adds, self.target)]
 
 
 def _flush_mode(group: Group, wanted: bool) -> bool | None:

@@ -34,7 +34,7 @@ class MatmulNest:
         return MatmulNest(rows, columns, depths, [x for x in ranges if x not in (*rows, columns, *depths)])
 
     def call(
-        self, result: Address, left: Address, right: Address, accumulate: bool, target: Target
+        self, result: Address, left: Address, right: Address, accumulate: Size, target: Target
     ) -> Statement:
         rows, *outer_rows = _levels(self.rows, result.offset, left.offset)
         depth, *outer_depths = _levels(self.depths, left.offset)

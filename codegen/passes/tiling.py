@@ -74,6 +74,7 @@ class Tiling:
         )  # the same number, in a form that shows its limit
         self.each_chunk = Index(5, self.chunks)
         self.chunk_start: list[Statement] = []
+        self.overwritten: set[Buffer] = set()  # partial results that a chunk's first block must start
         self.span_start: list[Statement] = []
         self.span_end: list[Statement] = []
         self.totals: dict[tuple[Index, ...], list[Sink]] = defaultdict(list)
@@ -184,6 +185,11 @@ class Tiling:
         blocks = ceiling(maximum(ceiling(self.rows, most_chunks), fewest_rows), self.block)
         return blocks * self.block, most_chunks
 
+    @property
+    def rows_done(self) -> Size:
+        """Those of the current chunk that come before the current block."""
+        return 0 if self.chunk_rows == self.block else self.first_row - CHUNK * self.chunk_rows
+
     def range(self, counter: Index) -> Range:
         """The rows of the current block."""
         stop = self.first_row + self.block
@@ -239,7 +245,10 @@ class Tiling:
         def each_element(sink: Sink) -> Statement:
             return simple_nest([Range.whole(element)], [sink], self.target)
 
-        self.chunk_start.append(each_element(Sink(partials, own, identity(task.combine, partials.dtype))))
+        if task.contraction and additions == 1 and not is_wide:
+            self.overwritten.add(partials)  # a pass of zeros would only wait for lines from other cores
+        else:
+            self.chunk_start.append(each_element(Sink(partials, own, identity(task.combine, partials.dtype))))
         layout, at = self.partial_layout(task, result), indices(stage.shape)
         term = read(partials, self.each_chunk * size + layout.offset(at))
         loops = loops_of(at[axis] for axis in layout.order)

@@ -36,6 +36,30 @@ def test_every_count_of_rows_fills_its_bands(rng, guarded):
     assert find(loops.Matmul, loop_tree(f))
 
 
+@pytest.mark.parametrize(("dtype", "counts"), [("float32", (17, 20)), ("float64", (9, 10))])
+def test_a_tile_may_end_in_half_a_vector(rng, guarded, dtype, counts):
+    def build(x, *weights):
+        return [y for w in weights for y in (x @ w[:300], x.T @ w[:131], x @ w.reshape((-1, 600))[:, :300].T)]
+
+    arrays = random(rng, (131, 300), *((600, count) for count in counts), dtype=dtype)
+    f = compiled(build, *arrays)
+    assert_same(f(*arrays), [x.astype(dtype) for x in build(*(x.astype("float64") for x in arrays))], slack=4)
+    if target.host().vector_bytes == 32:
+        assert {x.microkernel.columns for x in find(loops.Matmul, loop_tree(f))} == {counts[-1]}
+
+
+@pytest.mark.parametrize("mode", ["llvm", "numba"])
+def test_the_first_block_of_a_chunk_starts_its_partial_result(rng, monkeypatch, mode):
+    monkeypatch.setattr("numba.config.DISABLE_JIT", True)
+    x, w = random(rng, (128, 784), (784, 20))
+    f = compiled(lambda x, w: x @ w, x, w, mode=mode)
+    assert_same(f(x, w), (x.astype("float64") @ w).astype("float32"), slack=4)
+    assert_same(f(2 * x, w), (2 * x.astype("float64") @ w).astype("float32"), slack=4)
+    if mode == "llvm":
+        kernel = parallel_kernels(loop_tree(f))[0]
+        assert not find(loops.Store, kernel) and find(loops.Matmul, kernel)[0].accumulate != 0
+
+
 def test_every_count_of_columns_is_stored(rng, guarded):
     x, w = T.dmatrix(), T.dmatrix()
     f = sg.function([x, sg.In(w, symbolic_axes=[1])], x @ w)

@@ -101,7 +101,7 @@ class KernelEmitter(ValueEmitter):
                 raise AssertionError(f"a kernel cannot hold {statement}")
 
     def _matmul(self, matmul: loops.Matmul) -> None:
-        b, name, adds = self.b, microkernel_name(matmul), int(matmul.accumulate)
+        b, name, adds = self.b, microkernel_name(matmul), self.size(matmul.accumulate)
         operands = [self.size(extent) for extent in matmul.extents]
         for matrix in (matmul.result, matmul.left, matmul.right):
             operands.append(self.pointer(matrix.buffer, matrix.offset))

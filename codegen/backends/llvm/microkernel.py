@@ -17,8 +17,8 @@ from symgraph_codegen.backends.llvm.builder import (
     constant,
 )
 from symgraph_codegen.backends.llvm.offsets import Offsets, level_parameters
-from symgraph_codegen.backends.llvm.packing import define_packer, first_lanes_of_vectors
-from symgraph_codegen.dtypes import INT8, INT64, dtype_named
+from symgraph_codegen.backends.llvm.packing import define_packer, first_lanes_of_vectors, vectors_across
+from symgraph_codegen.dtypes import INT8, INT32, INT64, dtype_named
 from symgraph_codegen.ir.loops import MAX_LEVELS, PANEL_DEPTH, PANEL_ROUNDING, Matmul, Microkernel
 from symgraph_codegen.target import CACHE_LINE
 
@@ -222,6 +222,7 @@ class _Gemm:
                 column, count = b.add(self.first_column, strip.counter), b.sub(self.columns, strip.counter)
                 corners = [b.element(row, column, dtype) for row in results]
                 ahead = b.element(prefetch_from, b.mul(strip.counter, self.b_across), dtype)
+                self._claim_lines(corners)
                 totals = self._tile(
                     starts, self._steps_of(band.counter, height), strip.counter, ahead, prefetch_step
                 )
@@ -229,9 +230,16 @@ class _Gemm:
                     self._store(totals, corners, first_lanes_of_vectors(b, count, self.width, dtype))
                 else:
                     with b.when(b.compare(count, "sge", self.width)):
-                        self._store(totals, corners, [None] * (self.width // self.lanes))
+                        self._store(totals, corners, [None] * len(vectors_across(self.width, self.lanes)))
                     with b.when(b.compare(count, "slt", self.width)):
                         self._store_edge(totals, band.counter, column, count)
+
+    def _claim_lines(self, corners: list[Value]) -> None:
+        """Prefetch a tile of the result for writing. Another core's copy takes long to invalidate."""
+        b, flags = self.b, [constant(flag, INT32) for flag in (1, 3, 1)]
+        for corner in corners:
+            for line in range(0, self.width * self.dtype.itemsize, CACHE_LINE):
+                b.call("llvm.prefetch.p0", VOID, b.element(corner, line, INT8), *flags)
 
     def _to_prefetch(self, first_row: Value) -> tuple[Value, Value]:
         """Where this band starts to prefetch each strip of the next group, and how far it goes at each step.
@@ -253,22 +261,44 @@ class _Gemm:
         ahead: Value,
         prefetch_step: Value,
     ) -> list[Value]:
-        """The sums over the slab for these rows of the left operand: each row's vectors in turn."""
+        """The sums over the slab for these rows of the left operand: each row's vectors in turn.
+
+        If a row ends in half a vector, two rows share an accumulator for it.
+        """
         b, dtype, lanes = self.b, self.dtype, self.lanes
         panel = b.element(self.panels, b.mul(strip, self.panel_height), dtype)
         zeros = [b.splat(constant(0, dtype), lanes)] * (len(starts) * self.width // lanes)
+        whole, half = divmod(self.width, lanes)
         with b.loop(*steps, carried=zeros) as step:
             row = b.element(panel, b.mul(step.counter, self.pitch), dtype)
-            vectors = [b.load(b.element(row, j, dtype), dtype, lanes) for j in range(0, self.width, lanes)]
-            if self.kernel.rows <= _MOST_PREFETCHING_ROWS:
+            vectors = [
+                b.load(b.element(row, j, dtype), dtype, n) for j, n in vectors_across(self.width, lanes)
+            ]
+            if self.kernel.rows <= _MOST_PREFETCHING_ROWS and not half:  # whose loads leave it no time
                 later = b.element(ahead, b.mul(step.counter, prefetch_step), dtype)
                 for line in range(0, self.width * dtype.itemsize, CACHE_LINE):
                     b.prefetch(b.element(later, line, INT8), level=2)
             along, totals, step.carried = self.depth.at(step.counter), iter(step.carried), []
+            factors = []
             for start in starts:
-                factor = b.splat(b.item(start, along, dtype), lanes)
-                step.carried += [b.intrinsic("fmuladd", factor, vector, next(totals)) for vector in vectors]
-        return step.carried
+                factors.append(b.splat(b.item(start, along, dtype), lanes))
+                terms = [(factors[-1], vector) for vector in vectors[:whole]]
+                if half and len(factors) % 2 == 0:
+                    both = b.shuffle(
+                        factors[-2], factors[-1], [*range(half), *range(lanes + half, 2 * lanes)]
+                    )
+                    terms.append((both, b.shuffle(vectors[-1], vectors[-1], [*range(half)] * 2)))
+                step.carried += [b.intrinsic("fmuladd", *term, next(totals)) for term in terms]
+        return self._with_halves_apart(step.carried) if half else step.carried
+
+    def _with_halves_apart(self, totals: list[Value]) -> list[Value]:
+        whole, half = divmod(self.width, self.lanes)
+        apart = []
+        for first in range(0, len(totals), 2 * whole + 1):
+            *own, shared = totals[first : first + 2 * whole + 1]
+            apart += [*own[:whole], self.b.shuffle(shared, shared, range(half))]
+            apart += [*own[whole:], self.b.shuffle(shared, shared, range(half, 2 * half))]
+        return apart
 
     def _store(self, totals: list[Value], corners: list[Value], masks: Sequence[Value | None]) -> None:
         b, dtype, lanes = self.b, self.dtype, self.lanes
@@ -279,7 +309,7 @@ class _Gemm:
         with b.when(b.compare(self.adds, "ne", 0)):
             # A repeated row must not be added twice, so every load comes before the first store.
             sums = [
-                b.op("fadd", x, b.load(place, dtype, lanes, mask))
+                b.op("fadd", x, b.load(place, dtype, x.lanes, mask))
                 for x, (place, mask) in zip(totals, places, strict=True)
             ]
             for total, (place, mask) in zip(sums, places, strict=True):
@@ -288,9 +318,11 @@ class _Gemm:
     def _store_edge(self, totals: list[Value], first_row: Value, column: Value, count: Value) -> None:
         """Store the first `count` columns. Without AVX-512 a masked store can take over ten cycles."""
         b, dtype = self.b, self.dtype
-        for position, total in enumerate(totals):
-            b.store(b.element(self.edge, position * self.lanes, dtype), total)
-        height = len(totals) * self.lanes // self.width
+        filled = 0
+        for total in totals:
+            b.store(b.element(self.edge, filled, dtype), total)
+            filled += total.lanes
+        height = filled // self.width
         with b.loop(0, b.min(b.sub(self.row_count, first_row), height), is_opaque=True) as row:
             source = b.element(self.edge, b.mul(row.counter, self.width), dtype)
             corner = b.element(self.result, b.add(self.rows.at(b.add(first_row, row.counter)), column), dtype)

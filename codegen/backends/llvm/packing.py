@@ -23,10 +23,15 @@ def define_packer(module: Module, name: str, dtype: DType, width: int, layout: s
     b.ret()
 
 
+def vectors_across(width: int, lanes: int) -> list[tuple[int, int]]:
+    """The first column and the lanes of each vector in a row of a panel. The last may be half a vector."""
+    return [(first, min(lanes, width - first)) for first in range(0, width, lanes)]
+
+
 def first_lanes_of_vectors(b: Builder, count: Value, width: int, dtype: DType) -> list[Value]:
     """The masks that keep the first `count` of `width` elements, one for each vector."""
-    lanes = b.target.lanes(dtype)
-    return [b.first_lanes(b.max(b.sub(count, first), 0), lanes) for first in range(0, width, lanes)]
+    vectors = vectors_across(width, b.target.lanes(dtype))
+    return [b.first_lanes(b.max(b.sub(count, first), 0), lanes) for first, lanes in vectors]
 
 
 def _pack_rows(b: Builder, dtype: DType, width: int) -> None:
@@ -37,7 +42,7 @@ def _pack_rows(b: Builder, dtype: DType, width: int) -> None:
             row = b.element(source, b.add(b.mul(k.counter, down), strip.counter), dtype)
             copy = b.element(panels, b.add(b.mul(k.counter, width), b.mul(strip.counter, height)), dtype)
             for number, mask in enumerate(masks):
-                first = number * mask.lanes
+                first = number * masks[0].lanes
                 vector = b.load(b.element(row, first, dtype), dtype, mask.lanes, mask)
                 b.store(b.element(copy, first, dtype), vector)
 
@@ -47,11 +52,12 @@ def _pack_columns(b: Builder, dtype: DType, width: int) -> None:
     panels, height, source, _, across, depth, n = b.parameters
     side = b.target.lanes(dtype)
     with b.loop(0, n, width) as strip, b.loop(0, width, side) as j:
-        first = b.add(strip.counter, j.counter)
+        column = b.min(j.counter, width - side)  # the last square may overlap the one before it
+        first = b.add(strip.counter, column)
         starts = [
             b.element(source, b.mul(b.min(b.add(first, r), b.sub(n, 1)), across), dtype) for r in range(side)
         ]
-        top = b.element(panels, b.add(b.mul(strip.counter, height), j.counter), dtype)
+        top = b.element(panels, b.add(b.mul(strip.counter, height), column), dtype)
         with b.loop(0, depth, side) as k:
             inside = b.first_lanes(b.sub(depth, k.counter), side)
             square = [b.load(b.element(start, k.counter, dtype), dtype, side, inside) for start in starts]

@@ -65,7 +65,8 @@ class StatementWriter(ValueWriter):
                 self.written.add(result.buffer)
                 self.line(f"left = matrix({self._matrix(left)}, {self.sizes([rows, depth])})")
                 self.line(f"right = matrix({self._matrix(right)}, {self.sizes([depth, columns])})")
-                self.line(f"put_matrix({self._matrix(result)}, left @ right, add={accumulate})")
+                adds = bool(accumulate) if isinstance(accumulate, int) else f"{self.size(accumulate)} != 0"
+                self.line(f"put_matrix({self._matrix(result)}, left @ right, add={adds})")
             case loops.NativeCall(_, arguments, listed):
                 texts = [self.expr(x) if isinstance(x, Expr) else self._address(x) for x in arguments]
                 for position in reversed(range(listed)):
