@@ -55,7 +55,7 @@ def find_interior(
 ) -> Interior | None:
     """The interior of a nest, if it has borders and is large enough to repay a second body."""
     tests = {
-        x: test for x in exprs if x.op in COMPARISONS and (test := _as_test(x)) and test.counter in counters
+        x: test for x in exprs if x.op in COMPARISONS and (test := as_test(x)) and test.counter in counters
     }
     if not tests or elements(x.extent for x in counters) < heuristics.min_split_elements:
         return None
@@ -82,7 +82,7 @@ def _typical(size: Size) -> int:
     return value
 
 
-def _as_test(comparison: Expr) -> _Test | None:
+def as_test(comparison: Expr) -> _Test | None:
     if len(comparison.free) != 1 or not all(x.op in ("index", "const") for x in comparison.args):
         return None
     (counter,), (left, right) = comparison.free, (x.at[0] if x.at else x.source for x in comparison.args)
@@ -111,7 +111,7 @@ def flattened_tests(exprs: Sequence[Expr], outer: Index, inner: Index, target: T
         return {}
     position, found = value_of(outer * inner.extent + inner), {}
     for expr in exprs:
-        if expr.op in COMPARISONS and outer in expr.free and (test := _as_test(expr)):
+        if expr.op in COMPARISONS and outer in expr.free and (test := as_test(expr)):
             # Clipping an edge to the axis changes no answer, and keeps the product from overflowing.
             edges = (minimum(maximum(x, 0), outer.extent) for x in (test.start, test.stop))
             start, stop = (value_of(x * inner.extent) for x in edges)

@@ -12,7 +12,7 @@ from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import COMPARISONS, Rewriter, const, postorder
 from symgraph_codegen.ir.sizes import index
 from symgraph_codegen.passes.base import each_body
-from symgraph_codegen.passes.borders import _as_test
+from symgraph_codegen.passes.borders import as_test
 from symgraph_codegen.passes.tasks import Task, TaskList, Write
 from symgraph_codegen.target import Target
 
@@ -36,7 +36,7 @@ def _in_pieces(task: Task, heuristics: Heuristics) -> Task | None:
     tests = [
         (x, test.start, test.below)  # each has that answer below this edge, and the other from there on
         for x in guards
-        if x.op in COMPARISONS and (test := _as_test(x)) and test.counter is loop
+        if x.op in COMPARISONS and (test := as_test(x)) and test.counter is loop
         if isinstance(test.start, int) and test.below != test.above
     ]
     width = math.gcd(length, *(edge for _, edge, _ in tests if 0 < edge < length))
