@@ -226,4 +226,5 @@ class Heuristics:
     prefetch_distance: int = 4096  # in bytes
     min_shared_operations: int = 24  # in a nest over a block of rows, for its equals to call one function
     max_function_values: int = 500  # once a kernel's function has so many, its further nests go into another
+    min_early_values: int = 500  # in the kernels that go to LLVM while later ones are emitted
     min_module_text: int = 8000  # characters; each module that is split off costs LLVM a few milliseconds

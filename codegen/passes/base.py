@@ -9,6 +9,7 @@ from textwrap import indent
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from symgraph_codegen.ir.expr import value_of
+from symgraph_codegen.ir.loops import Statement
 from symgraph_codegen.ir.printer import format_stages
 from symgraph_codegen.ir.sizes import Symbol
 from symgraph_codegen.ir.stages import Program, Repeat, Stage, copy_of, elementwise
@@ -26,6 +27,7 @@ class Context:
     supplied: Sequence[Stage]  # the stages whose memory the caller provides, apart from the outputs
     flush_denormals: bool = False
     shares_memory: bool = True  # if not, each temporary gets memory of its own, of its exact size
+    on_kernels: Callable[[Sequence[Statement]], None] | None = None  # sees them as soon as they are built
 
 
 Pass: TypeAlias = Callable[[Any, Context], Any]

@@ -56,12 +56,19 @@ def name_kernels(given: PerBody[GroupList], context: Context) -> PerBody[GroupLi
 
 def build_tree(bodies: PerBody[GroupList], context: Context, build_kernels: BuildKernels) -> Loops:
     """The tree, with no memory allocated yet. `build_kernels` is the target's way of running a group."""
+
+    def shown_kernels(group: Group, site: Site) -> Sequence[Statement]:
+        kernels = build_kernels(group, site)
+        if context.on_kernels:
+            context.on_kernels(kernels)
+        return kernels
+
     body = bodies.main.body
     supplied = {stage: new_array(stage) for stage in context.supplied}
     outputs = {stage: new_array(stage) for stage in body.outputs}
     external = {stage: view.buffer for stage, view in (supplied | outputs).items()}
     views = supplied | {body.outputs[stage]: view for stage, view in outputs.items()}
-    builder = _TreeBuilder(bodies, build_kernels, context.target.heuristics.step_overhead)
+    builder = _TreeBuilder(bodies, shown_kernels, context.target.heuristics.step_overhead)
     statements, work = builder.body(bodies.main, Site(views, is_step=False, is_interruptible=True), {})
     return Loops(tuple(statements), external, {}, [], work)
 

@@ -1,12 +1,14 @@
 """Kernels that are equal but for their buffers are emitted once."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph_codegen.backends.llvm.pipeline import Pipeline
 
 
 def kernel_functions(f):
@@ -91,3 +93,17 @@ def test_a_long_kernel_is_several_functions_and_its_equal_nests_are_one(rng):
     assert len(re.findall(r"define void @k\d+\.nest", source)) == 1
     assert len(re.findall(r"call void @k\d+\.nest", source)) == 4
     assert re.search(r"define void @k\d+\.part", source)
+
+
+def test_kernels_that_compile_while_later_ones_are_emitted_link_into_one_program(rng):
+    x, given = T.dvector(), rng.normal(size=40_000)
+
+    def steps(h, m):
+        for n in range(1, 5):
+            h = m.tanh(h[::-1] / m.sum(m.exp(h / n))) + m.log1p(h * h)
+        return h
+
+    spy = mock.patch.object(Pipeline, "_start", autospec=True, side_effect=Pipeline._start)
+    with spy as start, sg.config.change_flags(num_threads=3, cache_bytes=0):
+        np.testing.assert_allclose(sg.function([x], steps(x, T), "llvm")(given), steps(given, np))
+    assert start.call_count > 1

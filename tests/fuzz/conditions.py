@@ -51,6 +51,7 @@ _SHRUNK = {
     "long_call_work": 1000,
     "cold_share": 0.5,
     "min_shared_statements": 1,
+    "min_early_values": 250,
     "min_shared_operations": 1,
     "max_function_values": 30,
     "min_one_pass_length": 2,

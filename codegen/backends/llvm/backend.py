@@ -26,6 +26,7 @@ from symgraph_codegen.target import Target
 
 if TYPE_CHECKING:
     from symgraph_codegen.backends.llvm.callback import Callback
+    from symgraph_codegen.backends.llvm.pipeline import Pipeline
     from symgraph_codegen.passes.schedule import Schedule
 
 
@@ -36,6 +37,7 @@ class LlvmBackend(Compiler[Module]):
     def __init__(self, threads: ThreadSettings, blas_table: int = 0) -> None:
         """`blas_table` is the address of a BLAS back end's table, or 0 for the built-in microkernel."""
         self.threads, self.blas_table = threads, blas_table
+        self.pipeline: Pipeline | None = None  # while `load` compiles a program
 
     def is_native(self, target: Target, expr: Expr) -> bool:
         from symgraph_codegen.backends.llvm.scalar import is_native
@@ -53,13 +55,16 @@ class LlvmBackend(Compiler[Module]):
         options = compilation.options
         target = replace(compilation.target, has_blas=bool(self.blas_table))
         target = target.tuned(parallel_work=options.parallel_work)
-        context = Context(target, compilation.supplied, options.flush_denormals, not options.check_memory)
+        on_kernels = self.pipeline.scheduled if self.pipeline else None
+        shares_memory = not options.check_memory
+        context = Context(target, compilation.supplied, options.flush_denormals, shares_memory, on_kernels)
         return schedule(compilation.program, context, PASSES)
 
     def emit(self, compilation: Compilation[Module]) -> Module:
         from symgraph_codegen.backends.llvm.program import emit_module
 
-        return emit_module(compilation, replace(compilation.target, has_blas=bool(self.blas_table)))
+        target = replace(compilation.target, has_blas=bool(self.blas_table))
+        return emit_module(compilation, target, self.pipeline.emitted if self.pipeline else None)
 
     def load(self, compilation: Compilation[Module], bindings: Bindings) -> Executable:
         return LlvmExecutable(self, compilation, bindings)
@@ -86,34 +91,21 @@ class _Binary(NamedTuple):
 
 
 def _compile(compilation: Compilation[Module], linker: Linker, fingerprint: Fingerprint) -> _Binary:
-    from symgraph_codegen.backends.llvm.microkernel import microkernel_name
-    from symgraph_codegen.backends.llvm.packing import packer_name
-    from symgraph_codegen.backends.llvm.sorting import sorter_name
-    from symgraph_codegen.backends.llvm.triangles import triangle_finder_name
+    from symgraph_codegen.backends.llvm.pipeline import Pipeline
     from symgraph_codegen.ir import loops
 
-    tree, sizing = compilation.tree, compilation.sizing
-    statements = list(loops.walk(tree.body))
-    # LLVM starts on the shared routines now, and works on them while Python emits the program.
-    matmuls = [x for x in statements if isinstance(x, loops.Matmul)]
-    linker.prepare([microkernel_name(x) for x in matmuls])
-    linker.prepare([packer_name(x.microkernel.columns, x.right) for x in matmuls if not x.is_packed])
-    linker.prepare([packer_name(x.width, x.source) for x in statements if isinstance(x, loops.Pack)])
-    linker.prepare([triangle_finder_name(x.microkernel.dtype) for x in matmuls if x.may_be_triangular])
-    linker.prepare([sorter_name(x) for x in statements if isinstance(x, loops.Sort)])
-    calls = [x.routine for x in statements if isinstance(x, loops.NativeCall)]
-    if convolutions := [name for name in calls if name.startswith("conv.")]:
-        from symgraph_codegen.backends.llvm.convolution import routines_of
-
-        linker.prepare([x for name in convolutions for x in routines_of(name, compilation.target)])
-    module = compilation.code
-    translations = [jit.Translation(piece, compilation.target) for piece in module.pieces(POOL.threads)]
-    linker.addresses([*module.imports, *RUNTIME])  # links the routines while LLVM works on the program
+    backend = cast(LlvmBackend, compilation.backend)
+    backend.pipeline = pipeline = Pipeline(linker, compilation.target, POOL.threads)
+    try:
+        tree, sizing, module = compilation.tree, compilation.sizing, compilation.code
+    finally:
+        backend.pipeline = None
+    objects, statements = pipeline.finish(module), list(loops.walk(tree.body))
     kernels = [x for x in statements if isinstance(x, loops.Kernel)]
     functions = {id(x): position for position, x in enumerate(fingerprint.functions)}
     symbols = {x: position for position, x in enumerate(fingerprint.symbols)}
     return _Binary(
-        objects=[x.result() for x in translations],
+        objects=objects,
         imports=module.imports,
         host_calls=[
             (functions[id(x.function)], [(buffer.dtype.name, len(shape)) for buffer, _, shape in x.arrays])

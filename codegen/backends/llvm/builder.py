@@ -118,9 +118,9 @@ class Module:
             name for name in self.declarations if name not in self.functions and not name.startswith("llvm.")
         ]
 
-    def pieces(self, most: int) -> list[str]:
-        """The source as at most that many modules of like size, which link into one library."""
-        texts = {name: str(function) for name, function in self.functions.items()}
+    def pieces(self, most: int, names: Sequence[str] = ()) -> list[str]:
+        """These functions, or all, as at most that many modules of like size. They link into one library."""
+        texts = {name: str(self.functions[name]) for name in names or self.functions}
         effort = {
             name: len(text) // (2 if self.functions[name].is_cold else 1) for name, text in texts.items()
         }

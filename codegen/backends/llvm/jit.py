@@ -132,6 +132,10 @@ class Translation(threading.Thread):
         return self.code
 
 
+def running_translations() -> int:
+    return len(_translating)
+
+
 def assembly(source: str, target: Target) -> str:
     with COMPILE_LOCK:
         return Translation(source, target, as_text=True).result().decode()

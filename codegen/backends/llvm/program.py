@@ -1,8 +1,10 @@
 """The two functions of the C ABI. `program` runs the kernels, with the loops and checks around them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import islice
+from typing import TypeAlias
 
 from symgraph_codegen.backends.interface import Compilation
 from symgraph_codegen.backends.llvm import float_mode
@@ -21,7 +23,7 @@ from symgraph_codegen.backends.llvm.builder import (
 from symgraph_codegen.backends.llvm.emitter import KernelEmitter
 from symgraph_codegen.backends.llvm.frame import Frame
 from symgraph_codegen.backends.llvm.outlining import define_kernel
-from symgraph_codegen.backends.llvm.sharing import share_functions
+from symgraph_codegen.backends.llvm.sharing import Sharing, share_functions
 from symgraph_codegen.backends.llvm.timing import timed_parts, timing
 from symgraph_codegen.backends.llvm.values import ValueEmitter
 from symgraph_codegen.dtypes import BOOL, INT8, INT64
@@ -35,31 +37,40 @@ from symgraph_codegen.target import Target
 _PARAMETERS = dict.fromkeys(["sizes", "inputs", "outputs", "state", "workspace", "hooks", "report"], POINTER)
 _SET_OPERANDS = "set_operands"
 
+OnFunctions: TypeAlias = Callable[[Module, Sequence[str]], None]
 
-def emit_module(compilation: Compilation[Module], target: Target) -> Module:
+
+def emit_module(
+    compilation: Compilation[Module], target: Target, on_functions: OnFunctions | None = None
+) -> Module:
+    """`on_functions` is told the names of each kernel's functions, as soon as those are complete."""
     tree, module = compilation.tree, Module(target)
     frame = Frame(tree, compilation.sizing, [*compilation.supplied, *compilation.program.outputs])
     _define_compute_sizes(module, frame, compilation.sizing)
-    emitter = _ProgramEmitter(module.function("program", INT64, **_PARAMETERS), frame, compilation)
+    b = module.function("program", INT64, **_PARAMETERS)
+    emitter = _ProgramEmitter(b, frame, compilation, on_functions)
     emitter.program()
-    whole = tree.work if isinstance(tree.work, int) else 0
-    is_long_call = whole >= target.heuristics.long_call_work
-    once = list(_top_level(tree.body))
-    if (
-        is_long_call
-        or max(len(tree.slots), len(emitter.sharing.copies)) > target.heuristics.max_optimized_slots
-    ):
+    is_large = max(len(tree.slots), len(emitter.sharing.copies)) > target.heuristics.max_optimized_slots
+    if is_large or _is_long_call(tree, target):
         module.functions["compute_sizes"].is_cold = True
-        module.functions["program"].is_cold = not any(isinstance(x, loops.Loop) for x in once)
-    if is_long_call:
-        work, at_top = Counter[str](), set(map(id, once))
-        for kernel in loops.walk(tree.body):
-            if isinstance(kernel, loops.Kernel) and not kernel.inline:
-                for name in set(map(emitter.sharing.function_of, emitter.sharing.parts_of(kernel))):
-                    work[name] += estimate(kernel.work) if id(kernel) in at_top else whole
-        for name, total in work.items():
-            module.functions[name].is_cold = total < target.heuristics.cold_share * whole
+        b.is_cold = not any(isinstance(x, loops.Loop) for x in _top_level(tree.body))
     return module
+
+
+def _is_long_call(tree: loops.Loops, target: Target) -> bool:
+    return (tree.work if isinstance(tree.work, int) else 0) >= target.heuristics.long_call_work
+
+
+def _cold_kernels(tree: loops.Loops, sharing: Sharing, target: Target) -> set[str]:
+    """The functions that have a minor share of a long call's work."""
+    if not _is_long_call(tree, target):
+        return set()
+    whole, work, at_top = estimate(tree.work), Counter[str](), set(map(id, _top_level(tree.body)))
+    for kernel in loops.walk(tree.body):
+        if isinstance(kernel, loops.Kernel) and not kernel.inline:
+            for name in set(map(sharing.function_of, sharing.parts_of(kernel))):
+                work[name] += estimate(kernel.work) if id(kernel) in at_top else whole
+    return {name for name, total in work.items() if total < target.heuristics.cold_share * whole}
 
 
 def _top_level(body: Sequence[Statement]) -> Iterator[Statement]:
@@ -79,7 +90,9 @@ def _define_compute_sizes(module: Module, frame: Frame, sizing: Sizing) -> None:
 
 
 class _ProgramEmitter(KernelEmitter):
-    def __init__(self, b: Builder, frame: Frame, compilation: Compilation[Module]) -> None:
+    def __init__(
+        self, b: Builder, frame: Frame, compilation: Compilation[Module], on_functions: OnFunctions | None
+    ) -> None:
         super().__init__(b, frame, Value("%frame", POINTER))
         self.compilation, self.tree, self.sizing = compilation, compilation.tree, compilation.sizing
         self.hooks = Value("%hooks", POINTER)
@@ -90,6 +103,7 @@ class _ProgramEmitter(KernelEmitter):
         self.timed_rows = {id(statement): row for row, statement in enumerate(timed)}
         self.resizing = {id(x) for x in loops.resizing_statements(self.tree.body)}
         self.sharing = share_functions(self.tree.body, b.target.heuristics)
+        self.cold, self.on_functions = _cold_kernels(self.tree, self.sharing, b.target), on_functions
         frame.reserve_operands(max((len(x.operands) for x in self.sharing.copies.values()), default=0))
         self.flushing: bool | None = None  # the float mode that the code so far has surely set
         self.stopped: list[Value] = []  # a flag for each enclosing loop that can end early
@@ -262,8 +276,12 @@ class _ProgramEmitter(KernelEmitter):
         b, words = self.b, self.frame_pointer
         name, copy = self.sharing.function_of(kernel), self.sharing.copies.get(kernel.name)
         if name == kernel.name:
+            functions, before = b.module.functions, len(b.module.functions)
             with self.frame.as_operands(copy.operands if copy else {}, self.frame.operands):
                 define_kernel(b.module, self.frame, kernel)
+            functions[name].is_cold = name in self.cold
+            if self.on_functions:
+                self.on_functions(b.module, list(islice(functions, before, None)))
         if copy and copy.operands:
             self._set_operands(kernel.name, copy.operands)
         polls = any(isinstance(statement, loops.Poll) for statement in loops.walk(kernel.body))
