@@ -47,7 +47,7 @@ def lower_sizing(
     gap: Size = 0
     for slot, size in sorted(enumerate(tree.slots), key=lambda item: not isinstance(item[1], int)):
         end += gap
-        gap = sizes.round_up(_GAP_BYTES, alignment) if sizes.estimate(size) >= _MIN_STAGGERED_BYTES else 0
+        gap = gap_after(size, alignment)
         offsets[slot] = end if isinstance(end, int) and not movable else define("offset", end)
         end = offsets[slot] + sizes.round_up(size, alignment)
     reserved = dict.fromkeys(x.buffer for x in statements if isinstance(x, loops.Reserve))
@@ -61,6 +61,11 @@ def lower_sizing(
         bound=list(dict.fromkeys(x.symbol for x in statements if isinstance(x, loops.Bind))),
         blocks={buffer: number for number, buffer in enumerate(reserved, 1)},
     )
+
+
+def gap_after(slot_bytes: Size, alignment: int) -> Size:
+    """The unused bytes between a slot of the workspace and the next."""
+    return sizes.round_up(_GAP_BYTES, alignment) if sizes.estimate(slot_bytes) >= _MIN_STAGGERED_BYTES else 0
 
 
 def _overflow_guards(shapes: Sequence[Sequence[Size]]) -> list[Guard]:

@@ -5,6 +5,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
+from tests.export.calling import exported, needs_linker
 from tests.fuzz.conditions import Conditions
 from tests.helpers import assert_matches_oracle, run, tune
 
@@ -98,3 +99,11 @@ def test_many_results_may_each_read_one_value_in_a_branch():
     item = x[i]
     f = sg.function([x, i], [sg.ifelse(i < k, item, x.sum()) for k in range(20)])
     assert f([1.0, 2.0], 1) == [3, 3, *[2] * 18]
+
+
+@needs_linker
+def test_an_exported_workspace_has_room_for_the_gaps_between_large_arrays(tmp_path, rng):
+    x, values = T.dvector(), rng.random(40_000)
+    f = sg.function([x], T.cumsum(x) @ T.cumsum(x[::-1])[::-1])
+    (found,) = exported(tmp_path, f, values)(values)
+    np.testing.assert_allclose(found, np.cumsum(values) @ np.cumsum(values[::-1])[::-1])

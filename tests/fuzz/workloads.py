@@ -193,9 +193,10 @@ def decompose(b, x):
     return with_slope(b, y, noise)
 
 
-def rare(b, x):
-    """These take long to compile."""
-    return b.pick([spectrum, decompose, decompose, equation])(b, x)
+def workload(b, x):
+    """These take long to compile, so they share one place among the steps."""
+    common = [convolution, convolution, attention, recurrence, kernel_sums, products, decompose]
+    return b.pick([*common, *common, spectrum, equation])(b, x)
 
 
-STEPS = [convolution, attention, stencil, recurrence, kernel_sums, lookups, products, halves, rare]
+STEPS = [workload, workload, stencil, lookups, halves]

@@ -12,6 +12,7 @@ from symgraph_codegen.ir import loops
 from symgraph_codegen.ir.loops import THREADS, Loops, Reserve, Statement
 from symgraph_codegen.ir.sizes import Size, maximum, round_up
 from symgraph_codegen.passes.bounds import Range
+from symgraph_codegen.passes.sizing import gap_after
 
 _REGROWTH = 4  # the arena frees nothing, and the sizes of a block that doubles add up to this times its need
 
@@ -25,6 +26,7 @@ def planned_bytes(variant: Variant, tree: Loops, spare_bytes: int) -> Size:
     always, at_examples = variant.bounds(), variant.bounds(at_examples=True)
     always.ranges[THREADS] = at_examples.ranges[THREADS] = Range(1, THREADS)
     total: Size = ALIGNMENT + shape_bytes(variant)  # the caller's pointer may need aligning
+    total += sum(gap_after(x, ALIGNMENT) for x in tree.slots)
     needs_spare = False
     for size, copies in [*((x, 1) for x in tree.slots), *_blocks(tree.body)]:
         if (most := always.of(size).high) is None:
