@@ -345,10 +345,13 @@ def read(buffer: Buffer, offset: Size, when: tuple[Expr, ...] = ()) -> Expr:
     return make("read", buffer.dtype, when, buffer, (offset,))
 
 
+_WITH_BODIES = (Loop, Scope, Kernel, When, If)
+
+
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, Loop | Scope | Kernel | When | If):
+        if isinstance(statement, _WITH_BODIES):
             yield from walk(statement.body)
 
 

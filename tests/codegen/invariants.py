@@ -237,6 +237,7 @@ CHECKS = {
     "choose_layouts": [],
     "split_joins": [],
     "fuse": [groups_respect_dependencies],
+    "keep_streams": [],
     "cache_costly_values": [],
     "loop_over_items": [],
     "assign_storage": [readers_reach_their_storage],

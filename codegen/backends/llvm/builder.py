@@ -376,9 +376,10 @@ class Builder:
         """The same mask, behind an empty instruction that LLVM cannot see through."""
         bits, flags = f"i{mask.lanes}", mask.type
         narrow = self.emit(f"bitcast {mask} to {bits}", INT64)
-        wide = self.emit(f"zext {bits} {narrow.ref} to i64", INT64)
+        widen, shorten = ("zext", "trunc") if mask.lanes < 64 else ("bitcast", "bitcast")
+        wide = self.emit(f"{widen} {bits} {narrow.ref} to i64", INT64)
         opaque = self.emit(f'call i64 asm "", "=r,0"({wide})', INT64)
-        narrow = self.emit(f"trunc {opaque} to {bits}", INT64)
+        narrow = self.emit(f"{shorten} {opaque} to {bits}", INT64)
         return self.emit(f"bitcast {bits} {narrow.ref} to {flags}", BOOL, mask.lanes)
 
     def label(self, name: str) -> str:
