@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -32,7 +33,10 @@ def routine_address(name: str) -> int:
 def cython_module(name: str) -> Any:
     """One of SciPy's tables of C functions, without its package: `scipy.linalg` takes 0.2 s to import."""
     package = name.rpartition(".")[0]
-    found = None if package in sys.modules else find_spec(package)
+    # This way takes no import lock, so a thread that imported the package meanwhile would get half a module.
+    threads = set(threading.enumerate()) - {threading.current_thread()}
+    is_alone = all(thread.name.startswith("symgraph-") for thread in threads)
+    found = find_spec(package) if is_alone and package not in sys.modules else None
     spec = found and PathFinder.find_spec(name, found.submodule_search_locations)
     if not (spec and spec.loader):
         return import_module(name)

@@ -212,3 +212,13 @@ def test_lapack_is_called_without_scipy_linalg_which_still_imports_whole():
         print(linalg.cholesky(4 * np.eye(3)).trace(), "dpotrf" in linalg.cython_lapack.__pyx_capi__)
     """
     assert python(script).split() == ["600.0", "True", "False", "6.0", "True"]
+
+
+def test_lapack_is_imported_in_the_usual_way_if_another_thread_could_import_it_too():
+    script = """
+        import sys, threading
+        from symgraph_codegen.runtime.routines import cython_module
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+        print(cython_module("scipy.linalg.cython_lapack") is sys.modules["scipy.linalg"].cython_lapack)
+    """
+    assert python(script).split() == ["True"]
