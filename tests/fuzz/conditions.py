@@ -100,7 +100,7 @@ class Conditions:
     @staticmethod
     def drawn(b, mode):
         host = target.host()
-        sets = ["host", "host", "avx2", "sse2"] * 2
+        sets = ["host", "host", "avx2", "sse2"] * 4
         sets += [] if mode == "export" else ["Intel's AVX-512", "Zen 4's AVX-512"]  # it asks the processor
         sets = [name for name in sets if name == "host" or host.has(_MACHINES[name][0])]
         where = b.pick(["free", "free", "inline", "stored"])

@@ -107,3 +107,10 @@ def test_an_exported_workspace_has_room_for_the_gaps_between_large_arrays(tmp_pa
     f = sg.function([x], T.cumsum(x) @ T.cumsum(x[::-1])[::-1])
     (found,) = exported(tmp_path, f, values)(values)
     np.testing.assert_allclose(found, np.cumsum(values) @ np.cumsum(values[::-1])[::-1])
+
+
+def test_what_a_scalar_mask_selects_may_meet_a_vector_of_one():
+    x = T.dscalar()
+    selected = x.flatten()[T.flatnonzero(x > 0)]
+    f = sg.function([x], T.sum(selected * x[None]))
+    assert [f(3), f(-3)] == [9, 0]

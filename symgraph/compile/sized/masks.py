@@ -40,7 +40,8 @@ def with_masks_as_selects(graph: Graph) -> list[Variable] | None:
         if old is positions:
             copies[old] = new
         flat = copies[positions].inputs[0]
-        mask = flat.inputs[0] if isinstance(flat.op, Reshape) else flat
+        # A scalar mask stays a vector, since the other operands of a compact variable may have one axis.
+        mask = flat.inputs[0] if isinstance(flat.op, Reshape) and flat.inputs[0].ndim else flat
         if isinstance(old.op, Shape):
             return _count(mask)
         inputs = [spread.get(x, y) for x, y in zip(old.inputs, new.inputs, strict=True)]
