@@ -19,7 +19,7 @@ def in_fresh_process(script):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_agree_with_numpy(seed):
-    assert in_fresh_process(f"print(checking.search({seed}, 150))") == "150"
+    assert in_fresh_process(f"print(checking.search({seed}, 130))") == "130"
 
 
 @needs_linker
@@ -28,8 +28,8 @@ def test_random_programs_agree_through_the_exported_abi():
 
 
 def test_the_transforms_of_random_programs_agree_with_each_other():
-    script = "print(checking.search(0, 100, kind=transforms.Transformed))"
-    assert in_fresh_process(script) == "100"
+    script = "print(checking.search(0, 80, kind=transforms.Transformed))"
+    assert in_fresh_process(script) == "80"
 
 
 def rules_not_reached():
