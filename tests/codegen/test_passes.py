@@ -36,6 +36,7 @@ SMALL_IS_LARGE |= {
     "min_private_tables": 0,
     "min_planned_work": 0,
     "min_piece_width": 2,
+    "kept_stream_passes": 0.01,
 }
 
 
@@ -80,7 +81,12 @@ def heads(x, w, table, rows):
     return T.sum(T.nnet.attention(q, T.sin(q), q) ** 2), [w]
 
 
-MODELS = [pairwise_kernel, heads, attention, recurrence, convolution, embedding, thin_points]
+def contrastive(x, w, table, rows):
+    scores = x @ w @ x.T
+    return T.sum(T.logsumexp(scores, axis=0) + T.logsumexp(scores, axis=1)), [w]
+
+
+MODELS = [pairwise_kernel, heads, attention, contrastive, recurrence, convolution, embedding, thin_points]
 
 
 def training_step(model, mode, symbolic=False):
