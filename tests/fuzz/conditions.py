@@ -10,7 +10,9 @@ import symgraph as sg
 from symgraph.compile.resources import disk_cache
 from symgraph_codegen import target
 from symgraph_codegen.backends.llvm import backend
+from symgraph_codegen.backends.llvm.builder import Builder
 from symgraph_codegen.backends.llvm.linker import Linker
+from symgraph_codegen.dtypes import INT64
 from tests.fuzz import exported
 
 # The compiler finds AVX-512 in this list and plans for it. LLVM obeys the last word, and splits the vectors.
@@ -127,8 +129,20 @@ class Conditions:
             sg.config.change_flags(**settings),
             mock.patch.object(target, "host", lambda: machine),
             mock.patch.object(backend, "Linker", lambda target, cache: linker),
+            mock.patch.object(Builder, "load", _split_load if machine.features == _SPLIT else _load),
         ):
             yield
+
+
+_load = Builder.load
+
+
+def _split_load(b, pointer, dtype=INT64, lanes=1, mask=None):
+    """Code for AVX-512 has masks with constant lanes. For AVX2, LLVM 22 may load those lanes all the same."""
+    if mask and lanes > 1:
+        never = b.compare(b.emit('call i64 asm "", "=r,0"(i64 0)', INT64), "ne", 0)
+        mask = b.op("xor", b.splat(mask, lanes), b.splat(never, lanes))
+    return _load(b, pointer, dtype, lanes, mask)
 
 
 def _unaligned(array):
