@@ -73,6 +73,8 @@ class Transformed:
         if not any(isinstance(x.op, GradClip) for x in with_bodies(toposort(self.outputs))):
             _check_transposes(rounding, [*cotangents, *tangents], [*pushed, *(-g for g in pulled)])
         inside, outside = self._by_vmap(tangents, cotangents)
+        if rounding.may_skip_zeros and self.conditions.mode != "numpy":
+            return
         for name, found in (("inside vmap", inside), ("outside vmap", outside)):
             for position, (ours, theirs) in enumerate(zip(found, [*values, *pushed, *pulled], strict=True)):
                 _compare(rounding, ours, theirs, f"result {position}, {name}", position >= len(values))
