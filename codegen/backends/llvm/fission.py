@@ -22,7 +22,8 @@ from symgraph_codegen.target import Target
 
 # In cycles. Any other operation takes one.
 _LATENCIES = {"sqrt": 14, "div": 11, "fma": 4, "add": 3, "sub": 3, "mul": 3, "cast": 3, "bitcast": 0}
-_IMMOVABLE = ("register", "total", "call")
+# A passed value reads as 0 in the unused lanes of a tail, where a division of integers would then trap.
+_IMMOVABLE = ("register", "total", "call", "quotient")
 _MOST_PARTS = 8
 _USEFUL_WINDOW = 0.55  # the share of it that is left by the loads of constants and of spilled registers
 _PASSING = 3  # operations, to store a value and to load it again
