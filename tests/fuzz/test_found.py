@@ -5,6 +5,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph_codegen import target
 from tests.export.calling import exported, needs_linker
 from tests.fuzz.conditions import Conditions
 from tests.helpers import assert_matches_oracle, run, tune
@@ -114,3 +115,13 @@ def test_what_a_scalar_mask_selects_may_meet_a_vector_of_one():
     selected = x.flatten()[T.flatnonzero(x > 0)]
     f = sg.function([x], T.sum(selected * x[None]))
     assert [f(3), f(-3)] == [9, 0]
+
+
+@pytest.mark.skipif(not target.host().has("avx2"), reason="it runs a plan for AVX-512 with AVX2")
+def test_a_long_chain_divides_no_integer_by_zero_in_its_tail():
+    def build(x):
+        y = T.cast(T.sqrt(abs(x)), "int16")
+        return [y // y, (y // y > 0).sum()]
+
+    with Conditions("llvm", "Zen 4's AVX-512", "free", True, 2, False, False).applied():
+        assert_matches_oracle(build, np.arange(63, dtype="float32"))
