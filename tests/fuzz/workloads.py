@@ -5,7 +5,7 @@ import numpy as np
 import symgraph as sg
 import symgraph.tensor as T
 from tests.fuzz.spellings import matrix, with_slope
-from tests.fuzz.values import Unfit, Value
+from tests.fuzz.values import MAX_ELEMENTS, Unfit, Value
 
 
 def _bounded(v):
@@ -141,6 +141,8 @@ def halves(b, x):
         lambda u, v: T.sgn(u).T @ T.round(v),
     ]
     form = b.pick(forms)
+    if form is forms[-1] and x.ndim > 1 and x.shape[-1] ** 2 > 2 * MAX_ELEMENTS:
+        raise Unfit  # before the oracle tries to store the product
     narrow = lambda u, v: sg.gradient.zero_grad(form(T.cast(u, "float16"), v))  # noqa: E731
     if b.one_in(3) and not (b.is_wide or b.depth):
         b.finals.append(Value(*b.evaluated(narrow, [x, y])[:2], is_exact=False))
