@@ -125,3 +125,10 @@ def test_a_long_chain_divides_no_integer_by_zero_in_its_tail():
 
     with Conditions("llvm", "Zen 4's AVX-512", "free", True, 2, False, False).applied():
         assert_matches_oracle(build, np.arange(63, dtype="float32"))
+
+
+def test_numba_compiles_a_minimum_over_short_rows(rng):
+    """LLVM 22 would spend over ten minutes searching this loop for a CRC."""
+    chosen, x, y = rng.normal(size=17), *rng.normal(size=(2, 40, 17))
+    found = run(lambda c, x, y: T.switch(c > 0, x, y).min(), chosen, x, y, mode="numba")
+    assert found == np.where(chosen > 0, x, y).min()

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import binding
 from numba.extending import overload, register_jitable
 from numpy.lib.stride_tricks import as_strided
 
@@ -21,6 +22,10 @@ __all__ = ["PASSED", "Failed", "Reads", "Writes", "view"]
 
 # Dividing by zero gives inf, not an exception. The wrapper for C would only add compile time.
 _jit: dict[str, Any] = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+
+# LLVM 22 searches each short loop for a CRC. That takes exponential time in an unrolled chain of minima.
+if binding.llvm_version_info[0] >= 22:
+    binding.set_option("symgraph", "--disable-loop-idiom-hashrecognize")
 
 
 def __getattr__(name: str) -> Any:
