@@ -3,13 +3,14 @@
 import faulthandler
 import itertools
 import sys
+from unittest import mock
 
 import numpy as np
 
 import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
 from symgraph.graph.traversal import leaves
-from symgraph.ops.reductions import Dot
+from symgraph.ops import reductions
 from symgraph.ops.views import SumTo
 from tests.fuzz.conditions import LAYOUTS, Conditions
 from tests.fuzz.steps import program
@@ -117,7 +118,9 @@ class Case:
                     if rounding.sums <= self.first_sums:  # a new length of 1 can turn a gradient into a sum
                         _compare_bits(ours, theirs, name, with_signs=self.is_wide)
                 elif position in self.error_scales:
-                    _compare_sums(ours, theirs, evaluate([self.error_scales[position]], call)[0], name)
+                    with mock.patch.object(reductions, "wide", _extended):
+                        precise, scale = evaluate([self.outputs[position], self.error_scales[position]], call)
+                    _compare_sums(ours, precise, scale, name)
                 else:
                     rounding.compare(ours, theirs, name)
         # New lengths may not fit. Only the oracle computes unused values, and only we check code not run.
@@ -150,7 +153,7 @@ class Rounding:
     may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
 
     def __call__(self, node, inputs, value):
-        if isinstance(node.op, Dot):
+        if isinstance(node.op, reductions.Dot):
             pairs = (inputs, inputs[::-1])
             self.may_skip_zeros |= any(
                 2 * np.count_nonzero(x) <= x.size and not np.isfinite(y).all() for x, y in pairs
@@ -178,6 +181,11 @@ def _compare_bits(ours, theirs, name, with_signs):
         np.testing.assert_array_equal(
             *(np.signbit(x[x == 0]) for x in (ours, theirs)), f"{name}: signs of zero"
         )
+
+
+def _extended(x):
+    """NumPy adds down a column in order. Over 70,001 rows of float64, that alone can miss the tolerance."""
+    return x.astype(np.longdouble) if x.dtype.kind == "f" else x
 
 
 def _compare_sums(ours, theirs, scale, name):
