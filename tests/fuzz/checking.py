@@ -116,7 +116,8 @@ class Case:
                     continue
                 if ours.dtype.kind != "f" or self.is_bitwise[position]:
                     if rounding.sums <= self.first_sums:  # a new length of 1 can turn a gradient into a sum
-                        _compare_bits(ours, theirs, name, with_signs=self.is_wide)
+                        loses_signs = self.conditions.is_symbolic and rounding.may_sum_one_term
+                        _compare_bits(ours, theirs, name, with_signs=self.is_wide and not loses_signs)
                 elif position in self.error_scales:
                     with mock.patch.object(reductions, "wide", _extended):
                         precise, scale = evaluate([self.outputs[position], self.error_scales[position]], call)
@@ -150,6 +151,7 @@ class Rounding:
         self.largest, self.precision = 1.0, _TOLERANCES[np.float64]
 
     sums = frozenset()  # the gradients of broadcasts that added floats
+    may_sum_one_term = False  # a gradient of a broadcast met -0.0, on an axis of 1 that may be symbolic
     may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
 
     def __call__(self, node, inputs, value):
@@ -162,6 +164,8 @@ class Rounding:
             self.precision = max(self.precision, _TOLERANCES[value.dtype.type])
             if isinstance(node.op, SumTo) and value.size < inputs[0].size:
                 self.sums = self.sums | {node}
+            if isinstance(node.op, SumTo) and 1 in value.shape:
+                self.may_sum_one_term |= np.signbit(value[value == 0]).any()
         for x in (x for x in inputs if x.dtype.kind == "f"):
             self.largest = max(self.largest, float(np.abs(x[np.isfinite(x)]).max(initial=0)))
 
