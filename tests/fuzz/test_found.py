@@ -132,3 +132,16 @@ def test_numba_compiles_a_minimum_over_short_rows(rng):
     chosen, x, y = rng.normal(size=17), *rng.normal(size=(2, 40, 17))
     found = run(lambda c, x, y: T.switch(c > 0, x, y).min(), chosen, x, y, mode="numba")
     assert found == np.where(chosen > 0, x, y).min()
+
+
+@pytest.mark.skipif(not target.host().has("avx2"), reason="it runs a plan for AVX-512 with AVX2")
+def test_a_conditional_load_may_have_a_mask_of_128_lanes(rng):
+    rows, halves = rng.integers(40, size=65), rng.random(65).astype("float16")
+
+    def build(x):
+        y = x[rows, 0] - 2 * x[rows, 1]
+        wide = T.cast(y, "float64")
+        return [wide, T.stack([T.cast(wide, "float16"), halves])[::-1], y]
+
+    with Conditions("llvm", "Intel's AVX-512", "free", False, 1, True, False).applied():
+        assert_matches_oracle(build, rng.random((40, 2), "float32"))

@@ -374,6 +374,10 @@ class Builder:
 
     def hidden(self, mask: Value) -> Value:
         """The same mask, behind an empty instruction that LLVM cannot see through."""
+        if mask.lanes > 64:  # more than a register holds
+            lanes, half = range(mask.lanes), mask.lanes // 2
+            low, high = (self.hidden(self.shuffle(mask, mask, x)) for x in (lanes[:half], lanes[half:]))
+            return self.shuffle(low, high, lanes)
         bits, flags = f"i{mask.lanes}", mask.type
         narrow = self.emit(f"bitcast {mask} to {bits}", INT64)
         widen, shorten = ("zext", "trunc") if mask.lanes < 64 else ("bitcast", "bitcast")
