@@ -145,3 +145,11 @@ def test_a_conditional_load_may_have_a_mask_of_128_lanes(rng):
 
     with Conditions("llvm", "Intel's AVX-512", "free", False, 1, True, False).applied():
         assert_matches_oracle(build, rng.random((40, 2), "float32"))
+
+
+@pytest.mark.parametrize("chosen", [[1, 0, 1, 1, 0, 1], [[1, 0, 1], [1, 1, 0]], [[1, 1, 1], [1, 1, 1]]])
+def test_what_a_constant_mask_selects_may_be_a_mask(chosen):
+    chosen = np.array(chosen, bool)
+    values, weights = np.reshape([2.0, 3, -1, 5, 7, -4], chosen.shape), np.arange(1.0, 1 + chosen.sum())
+    found = run(lambda x, w: w[x[T.nonzero(T.constant(chosen))] > 0].sum(), values, weights)
+    assert found == weights[values[chosen] > 0].sum()

@@ -60,6 +60,8 @@ def _compact_variables(graph: Graph) -> dict[Variable, Variable]:
     for x in graph.order:
         if isinstance(x.op, TruePositions) and shapes.find(x.inputs[0]) is not None:
             found[x] = x
+            if x.inputs[0] in found:  # it has a shape if the mask that selected it is a constant
+                kept.add(found[x.inputs[0]])
             continue
         sources = [y.inputs[0] if isinstance(y.op, Shape) and _is_sized_by(x) else y for y in x.inputs]
         masks = {found[y] for y in sources if y in found}
