@@ -11,6 +11,7 @@ import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
 from symgraph.graph.traversal import leaves
 from symgraph.ops import reductions
+from symgraph.ops.cumulative import TruePositions
 from symgraph.ops.views import SumTo
 from tests.fuzz.conditions import LAYOUTS, Conditions
 from tests.fuzz.steps import program
@@ -106,7 +107,7 @@ class Case:
             self.first_sums = rounding.sums
         actual = self._run(f, call)
         error = next((x for x in (actual, expected) if isinstance(x, Exception)), None)
-        if error is None and rounding.may_skip_zeros:
+        if rounding.may_skip_zeros if error is None else rounding.may_select_others:
             return
         if error is None:
             for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
@@ -153,6 +154,7 @@ class Rounding:
     sums = frozenset()  # the gradients of broadcasts that added floats
     may_sum_one_term = False  # a gradient of a broadcast met -0.0, on an axis of 1 that may be symbolic
     may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
+    may_select_others = False  # a mask came after that, so even sizes may differ
 
     def __call__(self, node, inputs, value):
         if isinstance(node.op, reductions.Dot):
@@ -160,6 +162,7 @@ class Rounding:
             self.may_skip_zeros |= any(
                 2 * np.count_nonzero(x) <= x.size and not np.isfinite(y).all() for x, y in pairs
             )
+        self.may_select_others |= self.may_skip_zeros and isinstance(node.op, TruePositions)
         if value.dtype.kind == "f":
             self.precision = max(self.precision, _TOLERANCES[value.dtype.type])
             if isinstance(node.op, SumTo) and value.size < inputs[0].size:

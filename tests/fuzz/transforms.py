@@ -72,6 +72,8 @@ class Transformed:
         values, pushed, pulled = expected
         if not any(isinstance(x.op, GradClip) for x in with_bodies(toposort(self.outputs))):
             _check_transposes(rounding, [*cotangents, *tangents], [*pushed, *(-g for g in pulled)])
+        if rounding.may_select_others and self.conditions.mode != "numpy":
+            return
         inside, outside = self._by_vmap(tangents, cotangents)
         if rounding.may_skip_zeros and self.conditions.mode != "numpy":
             return
