@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
+from tests.fuzz import rare
 from tests.fuzz.checking import drawn_case, search
 from tests.fuzz.transforms import Transformed
 from tests.fuzz.values import Choices
@@ -24,6 +25,9 @@ _BATCHES = [("llvm", 940), ("numba", 20), ("transforms", 100), ("llvm", 940), ("
 
 def batch_of(seed):
     """Its mode, what draws its cases, and its size."""
+    from mpi4py import MPI
+
+    rare.communicator = MPI.COMM_SELF
     name, count = _BATCHES[seed % len(_BATCHES)]
     return ("llvm", Transformed, count) if name == "transforms" else (name, drawn_case, count)
 

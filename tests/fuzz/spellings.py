@@ -124,7 +124,8 @@ def masked(b, x):
         lambda u, v: T.sum((v[u > 0] - v[u > 0].mean()) ** 2),
         lambda u, v: b.pick([T.set_subtensor, T.inc_subtensor])(v[u > 0], 2 * u[u > 0]),
     ]
-    return with_slope(b, b.apply(b.pick(forms), x, y), x)
+    form = b.pick(forms)  # a mean may be exact by chance, and not so in the next call
+    return with_slope(b, b.apply(form, x, y, rounds=form is forms[3]), x)
 
 
 def nested_slopes(b, x):

@@ -12,7 +12,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.ops import scalar, special
 from symgraph.ops.elemwise import ROWS, Kind, MaskedCotangent
-from tests.fuzz import spellings, workloads
+from tests.fuzz import rare, spellings, workloads
 from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
 
 MAX_STEPS = 60
@@ -545,6 +545,8 @@ STEPS = [
     *spellings.STEPS,
     *workloads.STEPS,
     mapped,
+    rare.rare,
+    rare.rare,
 ]
 BITWISE_INNER_STEPS = [
     arithmetic,
@@ -598,7 +600,9 @@ def program(b, most_steps=MAX_STEPS):
 
 
 def _next_value(b, cell, last):
-    kind = b.pick(["descend", "other", "scatter", "mirror", "resize", "rows"])
+    kind = b.pick(["descend", "other", "scatter", "mirror", "resize", "rows", "formula"])
+    if kind == "formula":
+        return rare.by_shared_formula(b, cell)
     if kind == "rows":
         return spellings.changed_rows(b, cell)
     if kind == "descend" and cell.is_float and b.is_wide:

@@ -5,7 +5,6 @@ from symgraph.compile.rules import fourier, linalg  # noqa: F401  (with the pack
 from symgraph.graph.traversal import toposort
 from symgraph.ops.collective import AllReduce
 from symgraph.ops.indexing import LastOccurrence
-from symgraph.ops.outlined import Outlined
 from symgraph.rewrites import optimize
 from tests.export.calling import needs_linker
 from tests.fuzz import checking, planted
@@ -33,8 +32,8 @@ def test_the_transforms_of_random_programs_agree_with_each_other():
 
 
 def rules_not_reached():
-    # These need other processes, an optimiser, and the sizes of a call.
-    kinds = set(lowering._RULES) - {AllReduce, Outlined, LastOccurrence}
+    # These need MPI and the sizes of a call.
+    kinds = set(lowering._RULES) - {AllReduce, LastOccurrence}
 
     def note_ops(case):
         for x in toposort([*case.results, *optimize(case.results)]):

@@ -8,17 +8,17 @@ from tests.fuzz.spellings import matrix, with_slope
 from tests.fuzz.values import MAX_ELEMENTS, Unfit, Value
 
 
-def _bounded(v):
+def bounded(v):
     """Between -1 and 1, whatever the new lengths of a later call bring."""
     return T.tanh(T.switch(T.isfinite(v), v, 0))
 
 
-def _tied(b, shape, x, dtype=None):
+def tied(b, shape, x, dtype=None):
     """A new leaf. Half depend on `x` too, so that the steps before this one stay in the program."""
     leaf = b.leaf(shape, dtype or b.float)
     if b.one_in(2):
         return leaf
-    shifted = lambda u, v: u + T.cast(T.tanh(_bounded(v).sum() / 1024), u.dtype)  # noqa: E731
+    shifted = lambda u, v: u + T.cast(T.tanh(bounded(v).sum() / 1024), u.dtype)  # noqa: E731
     return b.apply(shifted, leaf, b.floating(x), rounds=True)
 
 
@@ -32,7 +32,7 @@ def convolution(b, x):
     window = [b.pick([3, 3, 3, 2, 1, 5 if rank < 3 else 2]) for _ in range(rank)]
     lengths = [n + b.pick([0, 1, 2, 5]) for n in window[:-1]] + [b.pick([5, 8, 9, 17, 33])]
     dtype = "float32" if kind == "Winograd" else b.float
-    image = _tied(b, (b.pick([1, 2, 5]), groups * channels, *lengths), x, dtype)
+    image = tied(b, (b.pick([1, 2, 5]), groups * channels, *lengths), x, dtype)
     filters = b.leaf((groups * outputs, channels, *window), dtype)
     options = {"border_mode": b.pick(["valid", "half", "full", "same"]), "num_groups": groups}
     options |= {"subsample": b.pick([1, 1, 1, 2]), "filter_flip": b.one_in(2)}
@@ -45,7 +45,7 @@ def convolution(b, x):
 def attention(b, x):
     """Scores that are streamed, a head at a time."""
     batch, time = b.pick([(2,), (2, 3), (1, 2)]), b.pick([17, 33, 40])
-    q = _tied(b, (*batch, time, b.pick([2, 3, 4])), x)
+    q = tied(b, (*batch, time, b.pick([2, 3, 4])), x)
     k, v = (b.operand(q.shape, q.dtype) for _ in range(2))
     if max(np.abs(y.array[np.isfinite(y.array)]).max(initial=0) for y in (q, k)) > 4:
         raise Unfit  # the exponential would magnify the scores' rounding
@@ -73,7 +73,7 @@ def stencil(b, x):
 def recurrence(b, x):
     """Gates that are the blocks of one product, with weights that every step reads."""
     n, batch = b.pick([3, 8, 17]), b.pick([1, 5, 33])
-    items = _tied(b, (b.pick([1, 3, 5]), batch, n), x)
+    items = tied(b, (b.pick([1, 3, 5]), batch, n), x)
     w = b.leaf((b.pick([1, 2]) * n, 3 * n), items.dtype)
 
     def run(xs, weights):
@@ -91,7 +91,7 @@ def recurrence(b, x):
 
 def kernel_sums(b, x):
     """Totals over all pairs of points, as in t-SNE, a mixture or a kernel method."""
-    points = _tied(b, (b.pick([17, 40, 65, 130]), b.pick([1, 2, 3, 9, 17])), x)
+    points = tied(b, (b.pick([17, 40, 65, 130]), b.pick([1, 2, 3, 9, 17])), x)
     others = b.pick([points, b.leaf((b.pick([3, 5, 33]), points.shape[1]), points.dtype)])
     forms = [
         lambda d: (q := 1 / (1 + d)).sum(1) / q.mean(),
@@ -107,7 +107,7 @@ def kernel_sums(b, x):
 
 def lookups(b, x):
     """A table of pairs, and a row that only two branches read."""
-    table = _tied(b, (b.pick([5, 40]), 2), x)
+    table = tied(b, (b.pick([5, 40]), 2), x)
     rows, row = (b.leaf(shape, "int64", table.shape[0]) for shape in ((b.pick([9, 65]),), ()))
     forms = [
         lambda t, i, k: t[i, 0] - 2 * t[i, 1],
@@ -119,7 +119,7 @@ def lookups(b, x):
 def products(b, x):
     """A triangle by a matrix, or a long stack of small matrices."""
     shape = b.pick([(33, 33), (2, 40, 40), (65, 65), (65, 5, 5), (130, 3, 7)])
-    left = _tied(b, shape, x)
+    left = tied(b, shape, x)
     right = b.leaf((*shape[:-2], shape[-1], b.pick([5, 9, 33])), left.dtype)
     corner, offset = b.pick([T.tril, T.triu]), b.between(-1, 1)
     y = b.apply(lambda u, v: corner(u, offset) @ v, left, right, rounds=True)
@@ -153,7 +153,7 @@ def equation(b, x):
     """Each is so tame that its solver's error is below that of rounding."""
     if not x.ndim or b.oddity is not None:
         raise Unfit
-    p = b.apply(lambda v: _bounded(v.flatten()[:3]), b.floating(x), rounds=True)
+    p = b.apply(lambda v: bounded(v.flatten()[:3]), b.floating(x), rounds=True)
     forms = [
         lambda v: sg.root(lambda z: z - 2 - T.tanh(v + z[::-1]) / 4, T.ones_like(v)),
         lambda v: sg.fixed_point(lambda z: 2 + T.sin(v * z[::-1]) / 64, T.ones_like(v)),
@@ -181,7 +181,7 @@ def decompose(b, x):
     if b.oddity is not None:
         raise Unfit
     side, L = b.pick([2, 3, 5, 9, 17]), T.linalg
-    noise = _tied(b, (*b.pick([(), (2,), (9,)]), side, side), x)
+    noise = tied(b, (*b.pick([(), (2,), (9,)]), side, side), x)
     forms = [
         lambda a: (e := L.eigh(a + a.mT))[1] * T.sqrt(e[0])[..., None, :] @ e[1].mT,
         lambda a: (f := L.svd(a, b.one_in(2)))[0] @ f[2] + f[1][..., None],
@@ -191,7 +191,7 @@ def decompose(b, x):
         lambda a: L.solve_triangular(a, a.mT, b.between(0, 1), b.one_in(2), b.one_in(2)),
     ]
     steps = np.diag(np.arange(1, side + 1, dtype=noise.dtype))
-    y = b.apply(lambda v: b.pick(forms)(steps + _bounded(v) / (4 * side)), noise, rounds=True)
+    y = b.apply(lambda v: b.pick(forms)(steps + bounded(v) / (4 * side)), noise, rounds=True)
     return with_slope(b, y, noise)
 
 
