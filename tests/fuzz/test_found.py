@@ -153,3 +153,24 @@ def test_what_a_constant_mask_selects_may_be_a_mask(chosen):
     values, weights = np.reshape([2.0, 3, -1, 5, 7, -4], chosen.shape), np.arange(1.0, 1 + chosen.sum())
     found = run(lambda x, w: w[x[T.nonzero(T.constant(chosen))] > 0].sum(), values, weights)
     assert found == weights[values[chosen] > 0].sum()
+
+
+def test_a_join_reads_no_further_where_its_tail_has_a_constant_condition(instruction_set, monkeypatch, rng):
+    tune(monkeypatch, recomputation_bias=1 << 60)
+
+    def build(x, counts, y):
+        return T.concatenate([x, T.cast(T.cast(counts, "int8"), "float32") / y])
+
+    with sg.config.change_flags(check_memory=True):
+        assert_matches_oracle(build, rng.random(40, "float32"), np.arange(33), 1 + rng.random(33, "float32"))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_padding_rows_to_one_vector_reads_no_further(instruction_set, monkeypatch, dtype):
+    tune(monkeypatch, recomputation_bias=1 << 60)
+
+    def build(x):
+        return T.pad(T.cast(T.cast(x, "int8"), "float32"), ((1, 1), (0, 5)))
+
+    with sg.config.change_flags(check_memory=True):
+        assert_matches_oracle(build, np.arange(120, dtype=dtype).reshape(40, 3))

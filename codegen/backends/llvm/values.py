@@ -204,9 +204,9 @@ class ValueEmitter:
         b, step, dtype = self.b, self._step(offset), _in_memory(buffer.dtype)
         mask = when
         if when and self.mask and (step != 0 or when.lanes > 1):
-            # For AVX2, LLVM 22 loads the whole of a half-vector whose mask is `when` and constant zeros.
-            is_risky = self.mask.is_constant and b.target.has("avx2") and not b.target.has("avx512vl")
-            mask = b.all(when, b.hidden(self.mask) if is_risky else self.mask)
+            mask = b.all(when, self.mask)
+        if mask and mask.lanes > 1 and step != 0 and self._must_hide_conditions():
+            mask = b.hidden(mask)
         if step == 0:
             pointer = self.pointer(buffer, offset)
             if mask:
@@ -241,6 +241,15 @@ class ValueEmitter:
             if step == 1 and not (mask or self.mask):
                 self.unchanged[value.ref] = pointer
         return cast(b, value, BOOL) if buffer.dtype == BOOL else value
+
+    def _must_hide_conditions(self) -> bool:
+        """For AVX2, LLVM 22 may abort, or load a whole half-vector, if only part of a mask is constant.
+
+        That part is a tail's mask, or a test of the position where the loop's counter is a constant.
+        """
+        if self.vector is None or not self.b.target.has("avx2") or self.b.target.has("avx512vl"):
+            return False
+        return bool(self.mask and self.mask.is_constant) or self.size(self.vector).is_constant
 
     def _shuffled(self, buffer: Buffer, offset: Size, skips: bool) -> Value:
         """Every other element if `skips`, and otherwise elements in reverse. Nothing further is read."""
