@@ -399,7 +399,9 @@ def differentiate(b, x):
     with mock.patch.object(MaskedCotangent, "masked", lambda g, value: MaskedCotangent(value, g.selected)):
         unmasked = b.evaluated(slope, [x, weights, source])[1]
     masked, finite = b.evaluated(slope, [x, weights, source])[1], np.isfinite(unmasked)
-    np.testing.assert_array_equal(masked[finite], unmasked[finite], "a mask hides part of a gradient")
+    # A mask may change an array's layout, and with it the order in which NumPy sums.
+    rounding = 0 if b.is_wide else 64 * np.finfo(masked.dtype).eps * abs(unmasked[finite]).max(initial=0)
+    assert (abs(masked[finite] - unmasked[finite]) <= rounding).all(), "a mask hides part of a gradient"
     return result
 
 
