@@ -2,7 +2,9 @@
 
 import faulthandler
 import itertools
+import math
 import sys
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,7 +18,7 @@ from symgraph.ops.views import SumTo
 from tests.fuzz.conditions import LAYOUTS, Conditions
 from tests.fuzz.steps import program
 from tests.fuzz.training import Training
-from tests.fuzz.values import LENGTHS, Builder, Choices, WideBuilder
+from tests.fuzz.values import LENGTHS, Builder, Choices, Unfit, WideBuilder
 
 # Programs use float16 only where all systems round alike.
 _TOLERANCES = {np.float16: 0, np.float32: 1e-4, np.float64: 1e-11}
@@ -101,8 +103,12 @@ class Case:
                 self._compare_call(f, oracle, call)
 
     def _compare_call(self, f, oracle, call):
-        with observing(rounding := Rounding()):
-            expected = self._run(oracle, call)
+        rounding = Rounding()
+        try:
+            with observing(rounding if call is self.calls[0] else partial(_unless_huge, rounding)):
+                expected = self._run(oracle, call)
+        except Unfit:
+            return
         if call is self.calls[0]:
             self.first_sums = rounding.sums
         actual = self._run(f, call)
@@ -175,6 +181,13 @@ class Rounding:
     def compare(self, ours, theirs, name):
         wide = (x.astype(float) for x in (ours, theirs))  # the tolerance may not fit a narrower float
         np.testing.assert_allclose(*wide, self.precision, self.precision * self.largest, err_msg=name)
+
+
+def _unless_huge(observer, node, inputs, value):
+    """New data may give an empty array two long axes, and a sum over its empty one would fill the memory."""
+    if math.prod(max(n, 1) for n in value.shape) > 1 << 28:
+        raise Unfit
+    observer(node, inputs, value)
 
 
 def _require_unchanged(arrays, originals):
