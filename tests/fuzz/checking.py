@@ -11,7 +11,7 @@ import numpy as np
 
 import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
-from symgraph.graph.traversal import leaves
+from symgraph.graph.traversal import leaves, toposort
 from symgraph.ops import reductions
 from symgraph.ops.cumulative import TruePositions
 from symgraph.ops.views import SumTo
@@ -124,6 +124,7 @@ class Case:
                 if ours.dtype.kind != "f" or self.is_bitwise[position]:
                     if rounding.sums <= self.first_sums:  # a new length of 1 can turn a gradient into a sum
                         loses_signs = self.conditions.is_symbolic and rounding.may_sum_one_term
+                        loses_signs |= rounding.sums_one_term
                         _compare_bits(ours, theirs, name, with_signs=self.is_wide and not loses_signs)
                 elif position in self.error_scales:
                     with mock.patch.object(reductions, "wide", _extended):
@@ -159,6 +160,7 @@ class Rounding:
 
     sums = frozenset()  # the gradients of broadcasts that added floats
     may_sum_one_term = False  # a gradient of a broadcast met -0.0, on an axis of 1 that may be symbolic
+    sums_one_term = False  # the same, where a count sets the sizes, so that any of them might be 1
     may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
     may_select_others = False  # a mask came after that, so even sizes may differ
 
@@ -173,14 +175,19 @@ class Rounding:
             self.precision = max(self.precision, _TOLERANCES[value.dtype.type])
             if isinstance(node.op, SumTo) and value.size < inputs[0].size:
                 self.sums = self.sums | {node}
-            if isinstance(node.op, SumTo) and 1 in value.shape:
-                self.may_sum_one_term |= np.signbit(value[value == 0]).any()
+            if isinstance(node.op, SumTo) and np.signbit(value[value == 0]).any():
+                self.may_sum_one_term |= 1 in value.shape
+                self.sums_one_term |= any(map(_is_count, toposort(node.inputs[1:])))
         for x in (x for x in inputs if x.dtype.kind == "f"):
             self.largest = max(self.largest, float(np.abs(x[np.isfinite(x)]).max(initial=0)))
 
     def compare(self, ours, theirs, name):
         wide = (x.astype(float) for x in (ours, theirs))  # the tolerance may not fit a narrower float
         np.testing.assert_allclose(*wide, self.precision, self.precision * self.largest, err_msg=name)
+
+
+def _is_count(x):
+    return isinstance(x.op, reductions.Sum) and x.dtype == "int64"
 
 
 def _unless_huge(observer, node, inputs, value):
