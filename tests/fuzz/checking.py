@@ -12,8 +12,9 @@ import numpy as np
 import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
 from symgraph.graph.traversal import leaves, toposort
-from symgraph.ops import reductions
+from symgraph.ops import reductions, scalar
 from symgraph.ops.cumulative import TruePositions
+from symgraph.ops.softmax import Softmax
 from symgraph.ops.views import SumTo
 from tests.fuzz.conditions import LAYOUTS, Conditions
 from tests.fuzz.steps import program
@@ -113,7 +114,7 @@ class Case:
             self.first_sums = rounding.sums
         actual = self._run(f, call)
         error = next((x for x in (actual, expected) if isinstance(x, Exception)), None)
-        if rounding.may_skip_zeros if error is None else rounding.may_select_others:
+        if rounding.is_no_reference if error is None else rounding.may_select_others:
             return
         if error is None:
             for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
@@ -163,6 +164,11 @@ class Rounding:
     sums_one_term = False  # the same, where a count sets the sizes, so that any of them might be 1
     may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
     may_select_others = False  # a mask came after that, so even sizes may differ
+    underflows = False  # in a softmax whose log is taken, which the compiler's stable form gets right
+
+    @property
+    def is_no_reference(self):
+        return self.may_skip_zeros or self.underflows
 
     def __call__(self, node, inputs, value):
         if isinstance(node.op, reductions.Dot):
@@ -170,6 +176,8 @@ class Rounding:
             self.may_skip_zeros |= any(
                 2 * np.count_nonzero(x) <= x.size and not np.isfinite(y).all() for x, y in pairs
             )
+        if node.op is scalar.Log and isinstance(node.inputs[0].op, Softmax):
+            self.underflows |= (inputs[0] < np.finfo(inputs[0].dtype).tiny).any()
         self.may_select_others |= self.may_skip_zeros and isinstance(node.op, TruePositions)
         if value.dtype.kind == "f":
             self.precision = max(self.precision, _TOLERANCES[value.dtype.type])

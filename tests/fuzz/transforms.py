@@ -75,7 +75,7 @@ class Transformed:
         if rounding.may_select_others and self.conditions.mode != "numpy":
             return
         inside, outside = self._by_vmap(tangents, cotangents)
-        if rounding.may_skip_zeros and self.conditions.mode != "numpy":
+        if rounding.is_no_reference and self.conditions.mode != "numpy":
             return
         for name, found in (("inside vmap", inside), ("outside vmap", outside)):
             for position, (ours, theirs) in enumerate(zip(found, [*values, *pushed, *pulled], strict=True)):
