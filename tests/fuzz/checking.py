@@ -11,18 +11,14 @@ import numpy as np
 
 import symgraph as sg
 from symgraph.graph.evaluation import evaluate, observing
-from symgraph.graph.traversal import leaves, toposort
-from symgraph.ops import reductions, scalar
-from symgraph.ops.cumulative import TruePositions
-from symgraph.ops.softmax import Softmax
-from symgraph.ops.views import SumTo
+from symgraph.graph.traversal import leaves
+from symgraph.ops import reductions
 from tests.fuzz.conditions import LAYOUTS, Conditions
+from tests.fuzz.rounding import Rounding
 from tests.fuzz.steps import program
 from tests.fuzz.training import Training
 from tests.fuzz.values import LENGTHS, Builder, Choices, Unfit, WideBuilder
 
-# Programs use float16 only where all systems round alike.
-_TOLERANCES = {np.float16: 0, np.float32: 1e-4, np.float64: 1e-11}
 _SUM_ULPS = 200
 REFUSALS = (ValueError, IndexError, TypeError)
 _SECONDS = 600  # for one case, after which the process ends. The slowest, in numba, take a tenth of this.
@@ -151,51 +147,6 @@ class Case:
             return error
         finally:
             _require_unchanged(arguments, [call[x] for x in self.inputs])
-
-
-class Rounding:
-    """Bounds the rounding error by the largest float that was computed with, in the narrowest type."""
-
-    def __init__(self):
-        self.largest, self.precision = 1.0, _TOLERANCES[np.float64]
-
-    sums = frozenset()  # the gradients of broadcasts that added floats
-    may_sum_one_term = False  # a gradient of a broadcast met -0.0, on an axis of 1 that may be symbolic
-    sums_one_term = False  # the same, where a count sets the sizes, so that any of them might be 1
-    may_skip_zeros = False  # a matmul had a sparse operand, and the other's inf or NaN need not spread
-    may_select_others = False  # a mask came after that, so even sizes may differ
-    underflows = False  # in a softmax whose log is taken, which the compiler's stable form gets right
-
-    @property
-    def is_no_reference(self):
-        return self.may_skip_zeros or self.underflows
-
-    def __call__(self, node, inputs, value):
-        if isinstance(node.op, reductions.Dot):
-            pairs = (inputs, inputs[::-1])
-            self.may_skip_zeros |= any(
-                2 * np.count_nonzero(x) <= x.size and not np.isfinite(y).all() for x, y in pairs
-            )
-        if node.op is scalar.Log and isinstance(node.inputs[0].op, Softmax):
-            self.underflows |= (inputs[0] < np.finfo(inputs[0].dtype).tiny).any()
-        self.may_select_others |= self.may_skip_zeros and isinstance(node.op, TruePositions)
-        if value.dtype.kind == "f":
-            self.precision = max(self.precision, _TOLERANCES[value.dtype.type])
-            if isinstance(node.op, SumTo) and value.size < inputs[0].size:
-                self.sums = self.sums | {node}
-            if isinstance(node.op, SumTo) and np.signbit(value[value == 0]).any():
-                self.may_sum_one_term |= 1 in value.shape
-                self.sums_one_term |= any(map(_is_count, toposort(node.inputs[1:])))
-        for x in (x for x in inputs if x.dtype.kind == "f"):
-            self.largest = max(self.largest, float(np.abs(x[np.isfinite(x)]).max(initial=0)))
-
-    def compare(self, ours, theirs, name):
-        wide = (x.astype(float) for x in (ours, theirs))  # the tolerance may not fit a narrower float
-        np.testing.assert_allclose(*wide, self.precision, self.precision * self.largest, err_msg=name)
-
-
-def _is_count(x):
-    return isinstance(x.op, reductions.Sum) and x.dtype == "int64"
 
 
 def _unless_huge(observer, node, inputs, value):

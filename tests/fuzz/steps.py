@@ -12,7 +12,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.ops import scalar, special
 from symgraph.ops.elemwise import ROWS, Kind, MaskedCotangent
-from tests.fuzz import rare, spellings, workloads
+from tests.fuzz import derivatives, rare, spellings, workloads
 from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
 
 MAX_STEPS = 60
@@ -391,7 +391,7 @@ def through_complex(b, x):
 def differentiate(b, x):
     x = b.floating(x)
     weights = b.operand(x.shape, x.dtype)
-    sources = [y for y in _sources(b, x) if y is not x]
+    sources = [y for y in derivatives.sources_of(b, x) if y is not x]
     source = b.pick(sources or [x])
     slope = lambda v, w, s: T.grad(T.sum(v * w), s, disconnected_inputs="ignore")  # noqa: E731
     result = b.apply(slope, x, weights, source, rounds=True)
@@ -403,18 +403,6 @@ def differentiate(b, x):
     rounding = 0 if b.is_wide else 64 * np.finfo(masked.dtype).eps * abs(unmasked[finite]).max(initial=0)
     assert (abs(masked[finite] - unmasked[finite]) <= rounding).all(), "a mask hides part of a gradient"
     return result
-
-
-def jacobian(b, x):
-    sources = [y for y in _sources(b, x) if y.array.size <= 300]
-    if not (x.is_float and sources) or x.array.size > 300:
-        raise Unfit
-    return b.apply(partial(T.jacobian, disconnected_inputs="ignore"), x, b.pick(sources), rounds=True)
-
-
-def _sources(b, x):
-    ancestors = set(sg.graph.traversal.toposort([x.variable]))
-    return [y for y in b.values if y.variable in ancestors and y.is_float]
 
 
 def _block(b, *starts):
@@ -543,7 +531,7 @@ STEPS = [
     *INNER_STEPS,
     *(differentiate, pairwise, reduce, arithmetic, differentiate, discrete, cast, join, pairwise, smooth),
     *(anywhere, order, convolve, random, arithmetic, product, factorise, call_out, compare, compare),
-    *(through_complex, factorise, jacobian),
+    *(through_complex, factorise, derivatives.jacobian, derivatives.derivative),
     *spellings.STEPS,
     *workloads.STEPS,
     mapped,

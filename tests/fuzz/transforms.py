@@ -7,8 +7,9 @@ from symgraph.graph.evaluation import observing
 from symgraph.graph.traversal import leaves, toposort
 from symgraph.ops.gradients import GradClip
 from symgraph.ops.scan import with_bodies
-from tests.fuzz.checking import REFUSALS, Rounding
+from tests.fuzz.checking import REFUSALS
 from tests.fuzz.conditions import Conditions
+from tests.fuzz.rounding import Rounding
 from tests.fuzz.steps import program
 from tests.fuzz.values import FLOATS, LENGTHS, Builder
 from tests.helpers import like
@@ -79,7 +80,10 @@ class Transformed:
             return
         for name, found in (("inside vmap", inside), ("outside vmap", outside)):
             for position, (ours, theirs) in enumerate(zip(found, [*values, *pushed, *pulled], strict=True)):
-                _compare(rounding, ours, theirs, f"result {position}, {name}", position >= len(values))
+                is_derivative = position >= len(values)
+                if is_derivative and found is outside and ours.ndim == theirs.ndim:
+                    theirs = _with_spread_nans(rounding, ours, theirs)
+                _compare(rounding, ours, theirs, f"result {position}, {name}", is_derivative)
 
     def _on(self, values):
         """The outputs, and the float ones among them, for these leaves."""
@@ -173,6 +177,13 @@ def _check_transposes(rounding, lefts, rights):
     terms = terms[np.isfinite(terms).all(axis=1)]
     allowed = rounding.precision * (abs(terms).sum(axis=1) + rounding.largest)
     assert (abs(terms.sum(axis=1)) <= allowed).all(), f"the JVP and VJP differ by {terms.sum(axis=1)}"
+
+
+def _with_spread_nans(rounding, ours, theirs):
+    """The batch is one matmul, so an inf or a NaN that one row selects may reach the rows that do not."""
+    if rounding.multiplies_non_finite and not np.isfinite(theirs).all():
+        return np.where(np.isnan(ours), ours, theirs)
+    return theirs
 
 
 def _compare(rounding, ours, theirs, name, is_derivative):
