@@ -5,6 +5,7 @@ import pytest
 
 import symgraph as sg
 import symgraph.tensor as T
+from symgraph.tensor.outlining import outlined
 from symgraph_codegen import target
 from tests.export.calling import exported, needs_linker
 from tests.fuzz.conditions import Conditions
@@ -174,3 +175,15 @@ def test_padding_rows_to_one_vector_reads_no_further(instruction_set, monkeypatc
 
     with sg.config.change_flags(check_memory=True):
         assert_matches_oracle(build, np.arange(120, dtype=dtype).reshape(40, 3))
+
+
+@pytest.mark.parametrize("count", range(9, 13))
+def test_a_call_passes_vectors_on_the_stack_beside_a_conditional_load(instruction_set, rng, count):
+    """Eight vectors fit in registers. The join needs stack memory, which must not misalign the others."""
+    formula = outlined(lambda *terms: [sum(T.sin(x) * (n + 2) for n, x in enumerate(terms))])
+
+    def build(top, bottom, *terms):
+        return formula(T.concatenate([top, bottom]), *terms)[0]
+
+    halves = rng.random((2, 5, 37))
+    assert_matches_oracle(build, *halves, *rng.random((count - 1, 10, 37)))

@@ -166,13 +166,15 @@ class Builder:
         self.is_cold = (
             False  # takes so little of a call that it may be compiled as `optnone`, which is faster
         )
-        self.lines = ["start:"]
+        self.lines: list[str] = []
+        self.slots: dict[Value, str] = {}  # the type of each array on the stack
         self.pieces = [self.lines]
         self.tables: list[str] = []
         self.block, self.count = "start", 0
 
     def __str__(self) -> str:
-        body = "\n".join(chain(*self.pieces))
+        slots = [f"  {slot.ref} = alloca {kind}" for slot, kind in self.slots.items()]
+        body = "\n".join(chain(["start:"], slots, *self.pieces))
         # LLVM 22 aborts on some vector masks in `optnone` functions. Without AVX-512, it also reads 16 bytes
         # there to select one float.
         unsafe = " x i1>" if self.target.has("avx512vl") else r"float|double|<\d"
@@ -358,9 +360,21 @@ class Builder:
         value = constant(value) if isinstance(value, int) else value
         return self.emit(f"atomicrmw {operation} {pointer}, {value} seq_cst", INT64)
 
+    def slot(self, kind: str, alignment: int = 8, name: str = "") -> Value:
+        """Memory on the stack for a value of that LLVM type. Slots of one name are the same memory.
+
+        It is allocated in the first block. Anywhere else it would move the stack pointer, and LLVM 22 would
+        then misalign the vectors that a call passes on the stack.
+        """
+        slot = Value(f"%{name or f'slot{len(self.slots)}'}", POINTER)
+        self.slots[slot] = f"{kind}, align {alignment}"
+        return slot
+
     def alloca(self, words: Value | int) -> Value:
-        """That many 64-bit words on the stack. Inside a loop, each iteration would take more."""
-        return self.emit(f"alloca i64, {constant(words) if isinstance(words, int) else words}", POINTER)
+        """That many 64-bit words on the stack. A function that passes vectors must give an int."""
+        if isinstance(words, int):
+            return self.slot(f"[{words} x i64]")
+        return self.emit(f"alloca i64, {words}", POINTER)
 
     def first_lanes(self, count: Value | int, lanes: int) -> Value:
         """The mask of the lanes below `count`, which is not negative."""

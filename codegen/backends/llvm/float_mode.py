@@ -1,12 +1,12 @@
 """The processor's floating-point control register, which says whether subnormals are flushed to zero."""
 
-from symgraph_codegen.backends.llvm.builder import POINTER, VOID, Builder, Value
+from symgraph_codegen.backends.llvm.builder import VOID, Builder, Value
 from symgraph_codegen.dtypes import INT32, INT64
 
 
 def scratch_word(b: Builder) -> Value:
-    """x86 reaches the register only through memory. Call this in the function's first block."""
-    return b.emit("alloca i32", POINTER)
+    """x86 reaches the register only through memory."""
+    return b.slot("i32")
 
 
 def get_mode(b: Builder, scratch: Value) -> Value:

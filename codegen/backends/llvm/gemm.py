@@ -46,7 +46,7 @@ def define_gemm(module: Module, name: str) -> None:
 
     def by_reference(value: Value) -> Value:
         """A little-endian int64 also reads as a 32-bit integer and as a character."""
-        b.store(slot := b.emit(f"alloca {value.type}", POINTER), value)
+        b.store(slot := b.slot(value.type), value)
         return slot
 
     a_fits, a_flag, a_step = layout(m, depth, a_down, a_across)

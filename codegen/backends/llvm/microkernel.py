@@ -86,10 +86,8 @@ class _Gemm:
             self.accumulate,
             *outer_words,
         ) = rest
-        self.stack = b.emit(f"alloca [{_STACK_BYTES // PANEL_DEPTH * _COPIED_DEPTH} x i8], align 64", POINTER)
-        self.edge = b.emit(
-            f"alloca [{kernel.rows * self.width * self.dtype.itemsize} x i8], align 64", POINTER
-        )
+        self.stack = b.slot(f"[{_STACK_BYTES // PANEL_DEPTH * _COPIED_DEPTH} x i8]", 64)
+        self.edge = b.slot(f"[{kernel.rows * self.width * self.dtype.itemsize} x i8]", 64)
         self.diagonals, self.a_down = None if outer_levels else b.alloca(2), a_down
         self.is_packed = b.compare(self.pack, "eq", NULL)
         is_transposed = b.all(b.compare(a_down, "eq", 1), b.compare(self.a_across, "ne", 1))

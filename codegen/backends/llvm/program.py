@@ -108,7 +108,6 @@ class _ProgramEmitter(KernelEmitter):
         self.flushing: bool | None = None  # the float mode that the code so far has surely set
         self.stopped: list[Value] = []  # a flag for each enclosing loop that can end early
         self.exits: dict[str, int] = {}  # each block that jumps to the end, and its status
-        self.allocas = b.cut()
         self.scratch = float_mode.scratch_word(b)
         self.timespec = b.alloca(2) if timed else NULL
         lengths = [sum(1 + len(shape) for _, _, shape in call.arrays) for call in calls]
@@ -128,7 +127,7 @@ class _ProgramEmitter(KernelEmitter):
             b.set_item(report, word, b.item(self.frame_pointer, self.frame.word_of(symbol)))
         float_mode.set_mode(b, self.scratch, self.callers_mode)
         b.ret(status)
-        self.allocas.append(f"  %frame = alloca [{self.frame.size} x i64]")  # only now is its size known
+        b.slot(f"[{self.frame.size} x i64]", name="frame")  # only now is its size known
 
     def _fill_frame(self) -> None:
         b, frame, words, signature = self.b, self.frame, self.frame_pointer, self.compilation.signature
@@ -239,9 +238,7 @@ class _ProgramEmitter(KernelEmitter):
         # Setting the float mode is slow beside a scalar step, so do it once, before the loop.
         modes = [s.flush_denormals for s in loops.walk(loop.body) if isinstance(s, loops.Kernel)]
         self._set_flushing(next((mode for mode in modes if mode is not None), None))
-        lines, self.b.lines = self.b.lines, self.allocas
-        self.stopped.append(self.b.emit("alloca i1", POINTER))
-        self.b.lines = lines
+        self.stopped.append(self.b.slot("i1"))
         self.b.store(self.stopped[-1], FALSE)
         super().loop(loop)
         self.stopped.pop()

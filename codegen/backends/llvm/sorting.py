@@ -162,7 +162,7 @@ class _Sorter:
     def define_row(self) -> None:
         """Sort each tile, and then merge them."""
         b, row, (length,) = self._function(".row")
-        edge = b.emit(f"alloca [{2 * self.words * self.lanes} x i{self.dtype.bits}], align 64", POINTER)
+        edge = b.slot(f"[{2 * self.words * self.lanes} x i{self.dtype.bits}]", 64)
 
         def sort_in_registers(start: Value | int, size: int) -> None:
             lanes = min(self.lanes, size // 2)

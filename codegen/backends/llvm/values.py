@@ -261,16 +261,12 @@ class ValueEmitter:
         return b.shuffle(low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
 
     def _stack_words(self, count: int) -> Value:
-        return self._hoisted(("stack", count), 0, lambda: self.b.emit(f"alloca [{count} x i64]", POINTER))
+        return self.b.slot(f"[{count} x i64]", name=f"words.of.{count}")
 
     def _on_stack(self, buffer: StackBuffer) -> Value:
-        """Buffers of one name and length share their memory. In the first block, it has a fixed place."""
-        length, first_block = estimate(buffer.size) * buffer.dtype.itemsize, self.b.pieces[0]
-        array = Value(f"%{buffer.name}.{length}", POINTER)
-        definition = f"  {array.ref} = alloca [{length} x i8], align {self.b.target.vector_bytes}"
-        if definition not in first_block:
-            first_block.insert(1, definition)
-        return array
+        """Buffers of one name and length share their memory."""
+        length = estimate(buffer.size) * buffer.dtype.itemsize
+        return self.b.slot(f"[{length} x i8]", self.b.target.vector_bytes, f"{buffer.name}.{length}")
 
     def _looked_up_pointers(self, buffer: Buffer, offset: Size) -> list[Value]:
         """Each lane's address. LLVM then loads each index as a scalar, and keeps it out of the vectors."""
