@@ -177,13 +177,12 @@ def test_padding_rows_to_one_vector_reads_no_further(instruction_set, monkeypatc
         assert_matches_oracle(build, np.arange(120, dtype=dtype).reshape(40, 3))
 
 
-@pytest.mark.parametrize("count", range(9, 13))
-def test_a_call_passes_vectors_on_the_stack_beside_a_conditional_load(instruction_set, rng, count):
-    """Eight vectors fit in registers. The join needs stack memory, which must not misalign the others."""
+def test_a_call_passes_vectors_on_the_stack_after_a_scalar_op(instruction_set, rng):
+    """Eight vectors fit in registers. The scalar op's 16 bytes of stack must not misalign the ninth."""
     formula = outlined(lambda *terms: [sum(T.sin(x) * (n + 2) for n, x in enumerate(terms))])
+    halved = sg.scalar_op(lambda x: x / 2)
 
-    def build(top, bottom, *terms):
-        return formula(T.concatenate([top, bottom]), *terms)[0]
+    def build(pair, first, *terms):
+        return formula(first * halved(pair - first.sum())[::-1].max(), *terms)[0]
 
-    halves = rng.random((2, 5, 37))
-    assert_matches_oracle(build, *halves, *rng.random((count - 1, 10, 37)))
+    assert_matches_oracle(build, rng.random(2), *rng.random((10, 40)))
