@@ -10,15 +10,16 @@ from symgraph.manifold.arrays import Array
 from symgraph.manifold.grid import Grid
 from symgraph.manifold.tree import Tree
 
-_TOLERANCE = 0.02  # how far a force may drift from the one in use, as a share of the repulsion's norm
-
 
 class SlowForce(ABC):
-    """`gradient` holds a recent value of a force. How fast that drifts decides when it is computed again."""
+    """`gradient` holds a recent value of a force. How fast that drifts decides when it is computed again.
 
-    def __init__(self, points: sg.SharedVariable, name: str, most_steps: int) -> None:
+    `tolerance` is how far the force may be expected to drift, as a share of the repulsion's norm.
+    """
+
+    def __init__(self, points: sg.SharedVariable, name: str, most_steps: int, tolerance: float) -> None:
         self.gradient = sg.shared(np.zeros_like(points.get_value(borrow=True)), name)
-        self._most_steps = most_steps
+        self._most_steps, self._tolerance = most_steps, tolerance
         self._age = self._lifetime = 0
 
     def follow(self, jumped: bool) -> None:
@@ -28,7 +29,8 @@ class SlowForce(ABC):
             gradient, change, square = self._compute()
             self.gradient.set_value(gradient, borrow=True)
             drift = np.sqrt(change / square) / self._age if square and not jumped else np.inf  # in a step
-            self._lifetime = min(1 + int(_TOLERANCE / max(drift, 1e-9)), self._age + 1, self._most_steps)
+            within_tolerance = 1 + int(self._tolerance / max(drift, 1e-9))
+            self._lifetime = min(within_tolerance, self._age + 1, self._most_steps)
             self._age = 0
 
     def _outputs(self, gradient: sg.Variable, repulsion: sg.Variable) -> list[sg.Variable]:
@@ -43,7 +45,8 @@ class Repulsion(SlowForce):
     """The gradient of log(Z), from a tree or a grid."""
 
     def __init__(self, points: sg.SharedVariable, approximation: Grid | Tree, mode: str) -> None:
-        super().__init__(points, "repulsion", most_steps=4)
+        # A staler repulsion sets close points oscillating, and then the drift far exceeds its estimate.
+        super().__init__(points, "repulsion", most_steps=4, tolerance=0.0125)
         self._points, self._approximation = points, approximation
         normaliser = approximation.normaliser(points)
         # With the division outside the sums, one sweep over the pairs gives both Z and its gradient.
@@ -71,7 +74,7 @@ class WeakAttraction(SlowForce):
     def __init__(
         self, points: sg.SharedVariable, gradient: sg.Variable, repulsion: Repulsion, mode: str
     ) -> None:
-        super().__init__(points, "weak_attraction", most_steps=8)
+        super().__init__(points, "weak_attraction", most_steps=8, tolerance=0.02)
         outputs = self._outputs(gradient, repulsion.gradient)
         self.function = sg.function([], outputs, mode, name="t-SNE weak attraction")
 

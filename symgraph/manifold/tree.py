@@ -24,7 +24,8 @@ _NOWHERE = 1e7  # where the padding of the last leaf lies: out of reach, yet it 
 _LEAVES_IN_A_TASK = 256
 
 # The lists are made again once a sample of their distances has changed this much, apart from a common factor.
-_MOST_DISTORTION = 0.2
+_MOST_DISTORTION = 0.1
+_NEAR = 0.1  # within this distance the kernel is almost a parabola, for which any list serves
 _SAMPLE = 256
 _OLDEST = 100  # steps; the sample can miss a few points that travel far
 
@@ -91,7 +92,7 @@ class Tree:
 
     def _log_distances(self, points: Array) -> Array:
         gaps = np.subtract(*points.take(self._pairs, axis=0), dtype="float64")
-        return np.asarray(np.log(np.einsum("ij,ij->i", gaps, gaps) + 1e-80) / 2)
+        return np.asarray(np.log(np.einsum("ij,ij->i", gaps, gaps) + _NEAR**2) / 2)
 
     def _distortion(self, points: Array) -> float:
         changes = self._log_distances(points) - self._built_distances

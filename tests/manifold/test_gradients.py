@@ -128,7 +128,8 @@ def test_reused_lists_and_results_stay_near_the_exact_forces(digits, monkeypatch
     def watch(done):
         drift = descent.weak.gradient.get_value() - descent.weak.function()[0]
         weak_errors.append(np.linalg.norm(drift) / np.linalg.norm(descent.repulsion.gradient.get_value()))
-        if done % 37 == 0:
+        # The map changes fastest as it first unfolds, and once the exaggeration ends.
+        if 20 < done < 60 or 250 < done < 340 or done % 37 == 0:
             Z, slope = exact_repulsion(descent.points.get_value())
             errors.append(error(descent.repulsion.gradient.get_value(), slope / Z))
 
