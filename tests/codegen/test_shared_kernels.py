@@ -79,10 +79,10 @@ def test_a_batch_that_is_planned_far_too_small_for_shared_panels_gets_no_code_fo
 def test_a_long_kernel_is_several_functions_and_its_equal_nests_are_one(rng):
     """The layers fuse into one kernel over blocks of rows. The first four are alike."""
     x, given = T.dmatrix(), rng.normal(size=(3001, 24))
-    weights, biases = rng.normal(size=(8, 24, 24)) / 4, rng.normal(size=(8, 24))
+    weights, biases = rng.normal(size=(12, 24, 24)) / 4, rng.normal(size=(12, 24))
 
     def net(h, m, weights, biases):
-        for n, shift in enumerate([1, 1, 1, 1, 2, 3, 4, 5]):
+        for n, shift in enumerate([1, 1, 1, *range(1, 10)]):
             h = h @ weights[n] + biases[n]
             h = m.tanh(h) + m.log1p(h * h / shift)
         return h

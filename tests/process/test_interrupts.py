@@ -1,5 +1,6 @@
 """Ctrl-C during calls that would run for hours."""
 
+import gc
 import time
 
 import numpy as np
@@ -44,6 +45,7 @@ def test_it_is_answered_within_a_second_and_keeps_the_state(name, symbolic, thre
 
     def compile_then_press(arrays):
         compile_variant(arrays)
+        gc.collect()  # Python discards a KeyboardInterrupt that lands in a weak reference's callback
         timers.extend(map(press_ctrl_c_in, (10, 0.02)))  # twice, so a lost press cannot hang the test
         pressed.append(time.thread_time())  # this thread's own time, which a busy machine does not stretch
 
