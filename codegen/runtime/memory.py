@@ -1,8 +1,11 @@
 """Where a back end's arrays live, and the scratch memory that programs keep between calls."""
 
+import ctypes
+import sys
 import threading
 import weakref
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -65,6 +68,20 @@ class HostMemory(Memory):
 
 
 HOST_MEMORY = HostMemory()
+
+
+@cache
+def keep_freed_pages() -> None:
+    """Let a call's results reuse the pages of dropped ones. Fresh pages can take ten times as long to fill.
+
+    glibc returns free memory to the system once there is twice as much as the largest block that was ever
+    freed, counting blocks of up to 32 MB. Two large results that are dropped together are enough. So this
+    frees one large block, without touching it. That has no effect if the user has set malloc's thresholds.
+    """
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(31 << 20))))
 
 
 class Workspace:

@@ -1,3 +1,4 @@
+import platform
 import sys
 
 import numpy as np
@@ -39,6 +40,22 @@ def test_memory_is_flat_over_a_million_calls():
     """
     growth, calls = map(int, python(RESIDENT + script).split())
     assert (growth < 500_000, calls) == (True, 1_020_000), growth
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators have other rules")
+def test_large_results_reuse_the_pages_of_dropped_ones():
+    script = """
+        import resource
+        x = sg.shared(np.ones(200_000))
+        f = sg.function([], [x + k for k in range(1, 7)])
+        def page_faults(calls):
+            for _ in range(calls):
+                f()
+            return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        before = page_faults(5)
+        print(page_faults(50) - before)
+    """
+    assert int(python(script)) < 2000  # each call fills 2,300 pages
 
 
 def test_a_dropped_function_leaves_under_60_kb():

@@ -21,7 +21,7 @@ from symgraph_codegen.ir.expr import Expr
 from symgraph_codegen.ir.fingerprint import Fingerprint
 from symgraph_codegen.runtime.cache import DiskCache
 from symgraph_codegen.runtime.lock import COMPILE_LOCK, compiling
-from symgraph_codegen.runtime.memory import HOST_MEMORY, Memory, Spare
+from symgraph_codegen.runtime.memory import HOST_MEMORY, Memory, Spare, keep_freed_pages
 from symgraph_codegen.target import Target
 
 if TYPE_CHECKING:
@@ -160,6 +160,7 @@ class LlvmExecutable(Executable):
         self.wrapper = wrapper = Wrapper(compilation, bindings, linked, self.spare, backend.threads)
         self._entry = cpython.builtin_function(linker.routine("entry"), wrapper.method, wrapper)
         self.dispatch_address = linker.routine("dispatch")
+        keep_freed_pages()
 
     @property
     def entry(self) -> Callable[..., Any]:
