@@ -36,6 +36,14 @@ def test_every_count_of_rows_fills_its_bands(rng, guarded):
     assert find(loops.Matmul, loop_tree(f))
 
 
+def test_a_few_rows_by_an_operand_that_exceeds_the_cache(rng, guarded):
+    (w,), x = random(rng, (600, 501)), T.fmatrix()
+    f = sg.function([sg.In(x, symbolic_axes={0: 8})], x @ sg.shared(w))
+    for rows in range(1, 20):
+        (given,) = random(rng, (rows, 600))
+        assert_same(f(given), (given.astype("float64") @ w).astype("float32"), slack=8)
+
+
 @pytest.mark.parametrize(("dtype", "counts"), [("float32", (17, 20)), ("float64", (9, 10))])
 def test_a_tile_may_end_in_half_a_vector(rng, guarded, dtype, counts):
     def build(x, *weights):

@@ -332,9 +332,10 @@ class Builder:
     def _plain_lanes(self, pointer: Value, mask: Value | None) -> int:
         """How many first lanes a constant mask keeps, if a shorter plain access should take its place.
 
-        Before AVX-512, a masked store takes tens of cycles, and a later load must wait until it has finished.
+        A load must wait until a masked store that overlaps it has finished, even where the mask is off.
+        Before AVX-512, that store also takes tens of cycles.
         """
-        if mask is None or pointer.lanes > 1 or not mask.is_constant or self.target.free_masks:
+        if mask is None or pointer.lanes > 1 or not mask.is_constant:
             return 0
         count = mask.ref.count("i1 1")
         return count if count < mask.lanes and mask == _constant_mask(count, mask.lanes) else 0
@@ -399,6 +400,10 @@ class Builder:
         opaque = self.emit(f'call i64 asm "", "=r,0"({wide})', INT64)
         narrow = self.emit(f"{shorten} {opaque} to {bits}", INT64)
         return self.emit(f"bitcast {bits} {narrow.ref} to {flags}", BOOL, mask.lanes)
+
+    def in_register(self, pointer: Value) -> Value:
+        """A copy that is made here. It lives briefly, so the register allocator spills other values first."""
+        return self.emit(f'call ptr asm sideeffect "", "=r,0"({pointer})', POINTER)
 
     def label(self, name: str) -> str:
         self.count += 1

@@ -26,6 +26,7 @@ _STACK_BYTES = 96 << 10  # for the packed part of an operand, which stays in the
 _COPIED_DEPTH = PANEL_DEPTH + 2  # so that the panels of a left operand start in different sets of the cache
 _WINDOW_ROWS = 396  # that share a panel
 _DIRECT_ROWS = 16  # so few do not repay packing
+_FAR_ELEMENTS = 1 << 18  # a right operand this large is not in the second-level cache
 _MIN_STRIPS_TO_COPY = 4  # that must read a transposed left operand to repay copying it
 _STEPS_AHEAD = 8  # of that copy, at which it prefetches
 _MOST_PREFETCHING_ROWS = 6  # the rows of a taller tile leave no register for another address
@@ -76,6 +77,7 @@ class _Gemm:
     def __init__(self, b: Builder, kernel: Microkernel, outer_levels: int, store_row: str) -> None:
         self.b, self.kernel, self.dtype, self.width = b, kernel, kernel.dtype, kernel.columns
         self.lanes, self.store_row = b.target.lanes(self.dtype), store_row
+        self.lines = -(-self.width * self.dtype.itemsize // CACHE_LINE)  # in a row of a strip
         m, self.n, k, self.result, c_down, _, self.left, a_down, self.a_across, *rest = b.parameters
         (
             self.right,
@@ -109,6 +111,8 @@ class _Gemm:
         with b.loop(0, self.rows.length, height, is_opaque=True) as window:
             self.row_count = b.min(self.rows.move_window(window.counter), height)
             self.tall_rows = _rows_in_tall_bands(b, self.row_count, self.kernel)
+            if self.lines > 1 and self.kernel.short_rows < self.kernel.rows <= _MOST_PREFETCHING_ROWS:
+                self.tall_rows = b.select(self._waits_for_memory(), 0, self.tall_rows)
             self.share_of_row = b.op(
                 "udiv", b.add(self.row_count, self.width * self.kernel.rows - 1), self.row_count
             )
@@ -122,6 +126,12 @@ class _Gemm:
                     with b.when(self.copies_left):
                         self._copy_left(window.counter, slab.counter)
                 self._slab(slab.counter)
+
+    def _waits_for_memory(self) -> Value:
+        """Whether a few rows read a large operand. Short bands suit that, as they prefetch more of it."""
+        b = self.b
+        is_large = b.compare(b.mul(self.depth.length, self.b_down), "sge", _FAR_ELEMENTS)
+        return b.all(b.negate(self.is_packed), is_large, b.compare(self.row_count, "sle", _DIRECT_ROWS))
 
     def _find_diagonals(self, diagonals: Value, first_step: Value) -> None:
         """The least and the greatest of a step less a row, at which this slab of the window is not zero."""
@@ -243,12 +253,16 @@ class _Gemm:
         """Where this band starts to prefetch each strip of the next group, and how far it goes at each step.
 
         Packed panels are contiguous, so each band takes a share, and memory has all that time to answer.
-        Other rows lie far apart. To prefetch them in many bands would evict what is in use.
+        Other rows lie far apart, and each of the first few tall bands takes one cache line of them.
+        To prefetch them in many bands would evict what is in use.
         """
-        b = self.b
-        start = b.select(self.is_packed, b.mul(b.mul(first_row, self.steps), self.share_of_row), 0)
+        b, line = self.b, CACHE_LINE // self.dtype.itemsize
+        own_line = b.mul(b.min(first_row, self.tall_rows), line if self.lines > 1 else 0)
+        start = b.select(self.is_packed, b.mul(b.mul(first_row, self.steps), self.share_of_row), own_line)
         ahead = b.element(self.next_group, b.op("udiv", start, self.kernel.rows), self.dtype)
-        stride = b.select(b.compare(first_row, "slt", _DIRECT_ROWS), self.b_down, 0)
+        stride = b.select(
+            b.compare(first_row, "slt", max(self.kernel.rows * self.lines, _DIRECT_ROWS)), self.b_down, 0
+        )
         return ahead, b.select(self.is_packed, self.share_of_row, stride)
 
     def _tile(
@@ -267,6 +281,7 @@ class _Gemm:
         panel = b.element(self.panels, b.mul(strip, self.panel_height), dtype)
         zeros = [b.splat(constant(0, dtype), lanes)] * (len(starts) * self.width // lanes)
         whole, half = divmod(self.width, lanes)
+        starts = [b.in_register(start) for start in starts]  # LLVM would reload most of them at each step
         with b.loop(*steps, carried=zeros) as step:
             row = b.element(panel, b.mul(step.counter, self.pitch), dtype)
             vectors = [
@@ -274,8 +289,9 @@ class _Gemm:
             ]
             if self.kernel.rows <= _MOST_PREFETCHING_ROWS and not half:  # whose loads leave it no time
                 later = b.element(ahead, b.mul(step.counter, prefetch_step), dtype)
-                for line in range(0, self.width * dtype.itemsize, CACHE_LINE):
-                    b.prefetch(b.element(later, line, INT8), level=2)
+                # A tall tile has time for one prefetch. Four would slow it by a twentieth.
+                for line in range(self.lines if len(starts) == self.kernel.short_rows else 1):
+                    b.prefetch(b.element(later, line * CACHE_LINE, INT8), level=2)
             along, totals, step.carried = self.depth.at(step.counter), iter(step.carried), []
             factors = []
             for start in starts:
