@@ -25,7 +25,6 @@ class Processor(NamedTuple):
     window: int = 64  # operations that can wait to run, among which the processor finds independent ones
     division: float = 5  # the time for which a vector division or square root keeps the divider busy
     insertion: float = 1  # to load or store one lane of a vector at an address of its own
-    gather: float = 0.8  # for each lane of the gather instruction
     masked_store: float = 1.5
     streams: int = 32  # walks through memory that the prefetcher follows at once
     caches: tuple[Cache, ...] = (Cache(32 * KB, 64), Cache(256 * KB, 24), Cache(8 * MB, 10))
@@ -37,7 +36,6 @@ _ZEN = Processor(
     operations=3,
     division=4,
     insertion=0.75,
-    gather=2,
     masked_store=12,
     caches=(Cache(32 * KB, 64), Cache(512 * KB, 28), Cache(16 * MB, 14)),
 )
@@ -53,17 +51,15 @@ _ZEN_AVX512 = _ZEN._replace(  # Zen 4 takes a 64-byte vector in two halves
 _INTEL_AVX512 = Processor(
     operations=2,
     division=12,
-    gather=0.7,
     caches=(Cache(32 * KB, 128), Cache(1 * MB, 32), Cache(8 * MB, 6)),
 )
 _ARM = Processor(
     operations=3,
     division=3,
-    gather=2,
     masked_store=4,
     caches=(Cache(64 * KB, 32), Cache(1 * MB, 20), Cache(8 * MB, 12)),
 )
-_SSE = Processor(multiply_adds=1, gather=2, masked_store=4)
+_SSE = Processor(multiply_adds=1, masked_store=4)
 
 
 def processor_for(cpu: str, is_x86: bool, vector_bytes: int) -> Processor:

@@ -62,11 +62,6 @@ class Target:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
-    def has_fast_gathers(self) -> bool:
-        """If not, LLVM makes a gather from one load for each lane."""
-        return self.free_masks or (self.has("avx2") and not (self.tuning or self.cpu).startswith("znver"))
-
-    @property
     def free_masks(self) -> bool:
         """Whether a masked operation costs no more than a plain one, so that loops need no separate tail."""
         return self.vector_bytes == 64

@@ -294,7 +294,7 @@ class _Model:
             level.divisions * processor.division,
             level.loads / processor.loads,
             level.stores / processor.stores,
-            level.lane_moves * min(processor.insertion, processor.gather),
+            level.lane_moves * processor.insertion,
         )
 
     def _add_access(self, level: _Level, access: Access, count: float, vector: int | None) -> None:

@@ -19,7 +19,7 @@ from symgraph_codegen.ir.stages import Stage
 from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.cost import elements, long_loops
 from symgraph_codegen.passes.tasks import Task, TaskList
-from symgraph_codegen.target import Target
+from symgraph_codegen.target import CACHE_LINE, Target
 
 _SCALAR_TERM = 16  # takes this many times as long as zeroing and adding up an element of a cached table
 
@@ -72,7 +72,7 @@ def _affordable_tables(task: Task, target: Target) -> int:
     size = max(elements(task.stage.shape), 1)
     is_cached = 2 * size * task.stage.dtype.itemsize <= target.processor.caches[1].size
     width = elements(loop.extent for loop in task.loops if loop in task.writes[0].at)
-    is_scalar = width < target.lanes(task.stage.dtype)
+    is_scalar = width * task.stage.dtype.itemsize < min(target.vector_bytes, CACHE_LINE // 2)
     terms = elements(loop.extent for loop in task.loops) * (_SCALAR_TERM if is_cached and is_scalar else 1)
     return 1 << max(math.isqrt(2 * terms // size), 1).bit_length() - 1
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from symgraph_codegen.dtypes import BOOL, FLOAT64, INT64
 from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir.expr import Expr, Rewriter, const, fma, postorder, select, value_of
-from symgraph_codegen.ir.sizes import Call, Index, Size, atoms, free_in, indices, volume
+from symgraph_codegen.ir.sizes import Call, Index, Size, atoms, estimate, free_in, indices, volume
 from symgraph_codegen.ir.stages import Stage, elementwise, identity, inline, is_view, loops_of
 from symgraph_codegen.passes.base import each_body
 from symgraph_codegen.passes.cost import cost, is_short, long_loops
@@ -37,7 +37,7 @@ def simplify(flow: Dataflow, target: Target) -> Dataflow:
             definition = replace(definition, after=tuple(dict.fromkeys([*definition.after, *waits])))
         if definition.body is not None:
             views = [x for load in definition.loads if (x := definitions[load.source]).after and _is_free(x)]
-            definition = _unrolled(with_inlined(definition, inline_views, views), most, target.heuristics)
+            definition = _unrolled(with_inlined(definition, inline_views, views), most, target)
             if _is_pattern(definition):
                 definition = _if_uniform(definition, target.heuristics)
             elif _is_broadcast(definition):
@@ -104,7 +104,7 @@ def reduced_loops(stage: Stage) -> list[Index]:
     return [loop for loop in stage.loops if loop not in kept]
 
 
-def _unrolled(stage: Stage, most: int, heuristics: Heuristics) -> Stage:
+def _unrolled(stage: Stage, most: int, target: Target) -> Stage:
     """A reduction over a few elements becomes elementwise work, and an empty stage becomes a constant."""
     assert stage.body is not None
     if 0 in stage.shape:
@@ -116,12 +116,15 @@ def _unrolled(stage: Stage, most: int, heuristics: Heuristics) -> Stage:
     kept = dict(zip(loops_of(stage.at), loops_of(indices(stage.shape)), strict=True))
     if stage.body.free.isdisjoint(reduced) and (total := _of_equal_terms(stage, count)):
         return elementwise(stage.name, stage.shape, Rewriter(kept)(total), stage.origin, stage.after)
+    heuristics = target.heuristics
     limit = heuristics.unrolled_reduction
     if len(long_loops(stage.loops, heuristics)) >= 2:
         is_matmul = stage.body.op == "mul" and stage.body.args[0].free != stage.body.args[1].free
         limit = heuristics.short_loop if is_matmul else most
-    elif long_loops(stage.loops, heuristics) and _is_stack_of_products(stage):
+    elif long_loops(stage.loops, heuristics) and _stack_loops(stage):
         limit = max(limit, heuristics.short_loop)
+    if target.vectorizes and target.vector_bytes == 64 and _fits_registers(stage, target):
+        limit = target.registers // 2
     if not isinstance(count, int) or count > limit:
         return stage
     terms = [Rewriter(kept | values)(stage.body) for values in unrollings(reduced)] if count else []
@@ -129,13 +132,25 @@ def _unrolled(stage: Stage, most: int, heuristics: Heuristics) -> Stage:
     return elementwise(stage.name, stage.shape, body, stage.origin, stage.after)
 
 
-def _is_stack_of_products(stage: Stage) -> bool:
-    """Whether it multiplies two stacks of matrices, so that no operand is shared along the stack."""
+def _stack_loops(stage: Stage) -> frozenset[Index]:
+    """If it multiplies two stacks of matrices, the loops along which neither operand is shared."""
     assert stage.body is not None
     if stage.body.op != "mul" or stage.combine != "add":
-        return False
+        return frozenset()
     left, right = (x.free.difference(reduced_loops(stage)) for x in stage.body.args)
-    return bool(left & right and left - right and right - left)
+    return left & right if left - right and right - left else frozenset()
+
+
+def _fits_registers(stage: Stage, target: Target) -> bool:
+    """Whether it is a long stack of products, whose right matrix has at most a row for every two registers.
+
+    A matrix with a short side is left out. Its vectors would be mostly empty, or would be used too few times.
+    """
+    stack, most = _stack_loops(stage), target.registers // 2
+    sides = [x.extent for x in stage.loops if x not in stack]
+    return any(estimate(x.extent) > most for x in stack) and all(
+        isinstance(side, int) and target.heuristics.short_loop < side <= most for side in sides
+    )
 
 
 def _is_pattern(stage: Stage) -> bool:

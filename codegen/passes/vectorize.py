@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -116,8 +115,8 @@ def arrange(
         return Arrangement(tuple(loops), tuple(sinks), None, 1)
     vector, trips = loops[order.vector], profile.trips[order.vector]
     loops = [loops[position] for position in order.loops]
-    strided = sum(access.steps[order.vector] not in (-1, 0, 1, 2) for access in accesses)
-    splits_lanes = strided > 0 and _splits_lanes(math.prod(profile.trips), target)
+    # Even with AVX-512, a gather or a scatter is slower than its lanes one at a time, on Intel and AMD alike.
+    splits_lanes = any(access.steps[order.vector] not in (-1, 0, 1, 2) for access in accesses)
     interior = find_interior(exprs, counters, heuristics) if vector is loops[-1] else None
     if trips < heuristics.min_split_vectors * lanes:
         interior = None
@@ -131,14 +130,6 @@ def arrange(
     iterations = max(heuristics.strip_bytes // target.vector_bytes * profile.lanes // lanes, 1)
     strip = iterations * lanes if is_large and is_long else 0
     return Arrangement(tuple(loops), tuple(sinks), vector.counter, lanes, splits_lanes, interior, strip)
-
-
-def _splits_lanes(iterations: int, target: Target) -> bool:
-    """Whether a strided access should take its lanes one at a time, rather than use a gather or a scatter."""
-    if not target.free_masks:  # there is no scatter instruction, and a gather is no faster
-        return True
-    is_faster = target.processor.insertion < target.processor.gather
-    return is_faster and iterations >= target.heuristics.min_lane_by_lane_iterations
 
 
 def _expressions(sinks: Sequence[Sink]) -> list[Expr]:

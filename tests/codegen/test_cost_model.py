@@ -1,5 +1,6 @@
 """The plans that the cost model chooses, checked by counting, and their results."""
 
+import re
 from itertools import pairwise
 
 import numpy as np
@@ -82,6 +83,31 @@ def test_a_stack_of_small_products_is_vectorised_across_the_stack(rng):
     _, tree = checked(lambda a, b: T.tanh(a @ b).sum(), *rng.standard_normal((2, 1003, 5, 5)) / 3)
     assert not find(loops.Matmul, tree)
     assert min(vector_axes(tree, "tanh")) >= 1003
+
+
+@pytest.mark.parametrize("shape", [(9, 9, 9), (16, 13, 10)])
+def test_avx512_unrolls_a_stack_of_products_of_up_to_16_rows(shape, rng):
+    rows, depth, columns = shape
+    a, b = rng.uniform(size=(203, rows, depth)), rng.uniform(size=(203, depth, columns))
+    _, tree = checked(lambda a, b: T.grad(((a @ b) ** 2).sum(), [a, b]), a, b)
+    if target.host().vector_bytes == 64:
+        assert sum(x.op == "fma" for x in expressions(tree)) >= rows + depth + columns - 3
+
+
+def test_strided_and_indexed_vectors_take_their_lanes_one_at_a_time(rng):
+    def build(x, rows):
+        return [T.tanh(x[:, 0]), T.tanh(x[:, 1][rows]), T.set_subtensor(x[:, 2], T.exp(x[:, 3]))]
+
+    f, _ = checked(build, rng.standard_normal((128, 21), "float32"), rng.integers(128, size=256))
+    assert not re.findall(r"masked\.(gather|scatter)", f.explain("source"))
+
+
+def test_a_scatter_of_half_vectors_takes_few_private_tables(rng):
+    def totals(values, rows):
+        return T.inc_subtensor(T.zeros((4000, 8), "float32")[rows], T.tanh(values))
+
+    f, _ = checked(totals, rng.uniform(size=(40_000, 8)).astype("float32"), rng.integers(4000, size=40_000))
+    assert f.stats.scratch_bytes < 5 * 4000 * 8 * 8
 
 
 def test_the_fields_of_gathered_records_stay_in_registers(rng):

@@ -141,4 +141,4 @@ def test_exported_code_is_planned_for_the_processor_that_the_jit_plans_for(monke
     zen = target.Target("x86_64-unknown-linux-gnu", "znver3", "+avx2,+fma")
     monkeypatch.setattr(target, "host", lambda: zen)
     (level,) = platform_for("native", None, False).levels
-    assert (level.target.processor, level.target.has_fast_gathers) == (zen.processor, zen.has_fast_gathers)
+    assert level.target.processor == zen.processor

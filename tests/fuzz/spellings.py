@@ -42,7 +42,8 @@ def chain(b, x):
 
 
 def stacked_products(b, x):
-    count, (rows, depth, columns) = b.pick([9, 37]), (b.between(2, 8) for _ in range(3))
+    sides = b.pick([(2, 8), (2, 8), (9, 17)])
+    count, (rows, depth, columns) = b.pick([9, 37]), (b.between(*sides) for _ in range(3))
     p = b.leaf((count, rows, depth), b.float)
     q = b.operand((count, depth, columns), p.dtype)
     return with_slope(b, b.apply(T.matmul, p, q, rounds=True), p, q)

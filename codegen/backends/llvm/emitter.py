@@ -158,8 +158,8 @@ class KernelEmitter(ValueEmitter):
         else:
             tail = loop.start + length // lanes * lanes
             self._in_parts(replace(loop, stop=tail, has_no_tail=True))
-            # Under a mask that varies, each lane's access would be a branch, so take one lane at a time.
-            is_by_lane = loop.splits_lanes and not isinstance(length, int)
+            # Before AVX-512, a mask that varies makes each lane's access a branch, so take one at a time.
+            is_by_lane = loop.splits_lanes and not (isinstance(length, int) or self.b.target.free_masks)
             self._iterations(replace(loop, step=1) if is_by_lane else loop, tail, loop.stop, masked=True)
 
     def _in_parts(self, loop: loops.Loop) -> None:

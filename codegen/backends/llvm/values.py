@@ -229,7 +229,7 @@ class ValueEmitter:
         elif step == 1 and when and when.lanes == 1 and not self.mask:
             pointer = b.select(when, self.pointer(buffer, offset), self._stack_words(self.lanes))
             value = b.load(pointer, dtype, self.lanes)
-        elif step is None and not (mask or self.mask or b.target.has_fast_gathers):
+        elif step is None and not (mask or self.mask):
             value = self._load_each_lane(self._looked_up_pointers(buffer, offset), dtype)
         else:
             pointer = self._addresses(buffer, offset, step)
@@ -314,7 +314,7 @@ class ValueEmitter:
     ) -> Value:
         """A gather's cost is per lane, so one 64-bit gather loads both columns of a table of pairs."""
         b, key, order = self.b, (buffer, first, when), list(range(self.lanes))
-        is_by_lane = not (mask or b.target.has_fast_gathers)
+        is_by_lane = not mask
         if is_by_lane:  # AVX2 shuffles fastest within each 16 bytes, which this order of the loads allows
             order.sort(key=lambda lane: (lane // 8, lane // 2 % 2))
         if key not in self.known:
