@@ -21,6 +21,11 @@ BUGS = {
         "b.select(self.mask, new, old) if self.mask and old.lanes > 1 else new",
         "new",
     ),
+    "a division whose idle lanes LLVM takes for zeros": (
+        "codegen/backends/llvm/scalar.py",
+        'b.intrinsic("arithmetic.fence", quotient) if quotient.lanes > 1 else quotient',
+        "quotient",
+    ),
     "swapped axes in a transposed temporary": (
         "codegen/passes/storage.py",
         "[self.shape[axis] for axis in axes]",

@@ -126,6 +126,16 @@ def anywhere(b, x):
     return b.apply(lambda *vs: op(*(v + 0 for v in vs)), x, *others, is_final=True)
 
 
+def bare_total(b, x):
+    """A reduction of an op on leaves that nothing has moved into its domain, so its idle lanes hold zeros."""
+    op = b.pick([scalar.Div, scalar.Div, scalar.Pow, scalar.Mul, scalar.Log] if b.one_in(2) else _SMOOTH)
+    shape = b.pick([(), (b.between(2, 40),)]) + (b.between(2, 35),)
+    leaves = [b.leaf(shape, b.float, within=op.domain) for _ in op.derivatives]
+    kind, axis = b.pick([T.sum, T.sum, T.max, T.min, T.cumsum, T.logsumexp]), b.pick([-1, None])
+    b.apply(lambda *vs: kind(op(*vs), axis), *leaves, is_final=True)
+    return x
+
+
 def cast(b, x):
     dtype = b.pick(FLOATS + INTEGERS + ["bool"] if x.is_bitwise else FLOATS)
     return b.apply(lambda v: T.cast(v, dtype), x)
@@ -531,7 +541,7 @@ STEPS = [
     *INNER_STEPS,
     *(differentiate, pairwise, reduce, arithmetic, differentiate, discrete, cast, join, pairwise, smooth),
     *(anywhere, order, convolve, random, arithmetic, product, factorise, call_out, compare, compare),
-    *(through_complex, factorise, derivatives.jacobian, derivatives.derivative),
+    *(through_complex, factorise, derivatives.jacobian, derivatives.derivative, bare_total, bare_total),
     *spellings.STEPS,
     *workloads.STEPS,
     mapped,

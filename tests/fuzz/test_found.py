@@ -9,7 +9,7 @@ from symgraph.tensor.outlining import outlined
 from symgraph_codegen import target
 from tests.export.calling import exported, needs_linker
 from tests.fuzz.conditions import Conditions
-from tests.helpers import assert_matches_oracle, run, tune
+from tests.helpers import assert_matches_oracle, assert_same, run, tune
 
 
 @pytest.fixture
@@ -186,3 +186,12 @@ def test_a_call_passes_vectors_on_the_stack_after_a_scalar_op(instruction_set, r
         return formula(first * halved(pair - first.sum())[::-1].max(), *terms)[0]
 
     assert_matches_oracle(build, rng.random(2), *rng.random((10, 40)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("length", [3, 5, 7, 11, 17])
+def test_a_sum_of_quotients_leaves_out_its_idle_lanes(instruction_set, length, dtype, rng):
+    """They hold 0 / 0."""
+    x, y = rng.uniform(1, 2, (2, 40, length)).astype(dtype)
+    assert_same(run(lambda x, y: (x / y).sum(), x[0], y[0]), (x[0] / y[0]).sum())
+    assert_same(run(lambda x, y: (x / y).sum(1), x, y), (x / y).sum(1))

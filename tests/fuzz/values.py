@@ -27,6 +27,7 @@ INTEGERS = [f"{sign}int{bits}" for bits in (64, 32, 16, 8) for sign in ("", "u")
 LENGTHS = [5, 17, 2, 3, 33, 1, 9, 16, 0, 4, 7, 8, 15, 31, 32, 40, 63, 64, 65, 130, 301, 70_001]
 MAX_ELEMENTS = 150_000
 _MAX_EVALUATIONS = 3000
+_KINDS = ("input", "shared", "input", "static", "constant")
 
 
 class Unfit(Exception):
@@ -154,13 +155,19 @@ class Builder:
     def dtype(self):
         return self.pick(FLOATS + INTEGERS + ["bool"]) if self.one_in(4) else self.float
 
-    def leaf(self, shape, dtype, bound=None, kinds=("input", "shared", "input", "static", "constant")):
-        """An input, a shared variable or a constant. With `bound`, it holds indices into that length."""
+    def leaf(self, shape, dtype, bound=None, kinds=_KINDS, within=None):
+        """An input, a shared variable or a constant.
+
+        With `bound`, it holds indices into that length. With `within`, it holds floats from that interval.
+        """
         has_oddities, rng = self.oddity is not None and self.one_in(2), self.rng
         floats, is_exact = self.floats() if dtype.startswith("float") else (None, True)
+        is_exact &= not within
 
         def recipe(resized=lambda n: n):
             size = tuple(map(resized, shape))
+            if within:
+                return np.asarray(rng.uniform(*within, size), dtype)
             if bound is not None:
                 limit = min(resized(bound), np.iinfo(dtype).max)
                 return np.asarray(rng.integers(-limit * (dtype[0] == "i"), max(limit, 1), size), dtype)

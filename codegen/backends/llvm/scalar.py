@@ -125,6 +125,16 @@ def cast(b: Builder, x: Value, dtype: DType) -> Value:
     return b.convert(("sext" if x.is_signed else "zext") if grows else "trunc", x, dtype)
 
 
+def _div(b: Builder, x: Value, y: Value) -> Value:
+    """The fence emits no instruction, and hides a vector's quotient from LLVM's analysis of lanes.
+
+    That takes a lane for zero if both operands are zero there, as they are past the end of an array. It would
+    then drop the mask that keeps this NaN out of a sum.
+    """
+    quotient = b.op("fdiv", x, y)
+    return b.intrinsic("arithmetic.fence", quotient) if quotient.lanes > 1 else quotient
+
+
 def _neg(b: Builder, x: Value) -> Value:
     return b.emit(f"fneg {x}", x.dtype, x.lanes) if x.is_float else b.sub(0, x)
 
@@ -144,7 +154,7 @@ INSTRUCTIONS: dict[str, Emit] = {
     "add": _by_kind("fadd", "add", boolean="or"),
     "sub": _by_kind("fsub", "sub"),
     "mul": _by_kind("fmul", "mul", boolean="and"),
-    "div": lambda b, x, y: b.op("fdiv", x, y),
+    "div": _div,
     "quotient": _by_kind("", "sdiv", "udiv"),
     "and": _by_kind("", "and"),
     "or": _by_kind("", "or"),
