@@ -40,6 +40,7 @@ def choose_gradient_forms(outputs: Sequence[Variable]) -> list[Variable]:
         if isinstance(old.op, CustomGradient):
             return new.inputs[new.index]
         is_settled = isinstance(old.op, IfElse) and isinstance(old.inputs[0].op, NotReplaced)
-        return (constant_condition(new) or new) if is_settled else new
+        chosen = constant_condition(new) if is_settled else None
+        return new if chosen is None else chosen
 
     return rebuild(outputs, choose)

@@ -47,7 +47,7 @@ def simplest(x: Variable) -> Variable:
         simpler = other_than(0, x) if x.op is scalar.Add else None
         if x.op is scalar.Sub and number(x.inputs[1]) == 0:
             simpler = x.inputs[0]
-        if (simpler := simpler or apply_rules(x, [Phase.SIMPLIFY])) is None:
+        if simpler is None and (simpler := apply_rules(x, [Phase.SIMPLIFY])) is None:
             break
         x = simpler
     return x

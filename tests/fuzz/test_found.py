@@ -1,5 +1,6 @@
 """Each fault that the random programs found, made small."""
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -195,3 +196,15 @@ def test_a_sum_of_quotients_leaves_out_its_idle_lanes(instruction_set, length, d
     x, y = rng.uniform(1, 2, (2, 40, length)).astype(dtype)
     assert_same(run(lambda x, y: (x / y).sum(), x[0], y[0]), (x[0] / y[0]).sum())
     assert_same(run(lambda x, y: (x / y).sum(1), x, y), (x / y).sum(1))
+
+
+@pytest.mark.parametrize("test", [T.gt, T.neq])
+def test_a_second_derivative_of_a_stable_form_behind_a_switch(test):
+    """The choice between the two forms of the gradient also chooses between their masks."""
+    x = T.dscalar()
+    slope = T.grad(T.log(1 - T.exp(T.switch(test(x, 0), x, 0) - 2)) * x, x)
+    curvature = sg.function([x], T.grad(T.sin(slope), x))(0.5)
+    expected = mpmath.diff(
+        lambda v: mpmath.sin(mpmath.log(1 - mpmath.exp(v - 2)) - v / mpmath.expm1(2 - v)), 0.5
+    )
+    np.testing.assert_allclose(curvature, float(expected), rtol=1e-10)
