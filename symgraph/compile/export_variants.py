@@ -35,7 +35,7 @@ from symgraph_codegen import target
 from symgraph_codegen.backends.interface import Compilation
 from symgraph_codegen.backends.llvm.backend import LlvmBackend
 from symgraph_codegen.backends.llvm.standalone.interface import Input, Interface, Shared, Variant
-from symgraph_codegen.ir.sizes import MAX_ELEMENTS, Atom, Poly, Size, symbols_in
+from symgraph_codegen.ir.sizes import MAX_ELEMENTS, Atom, Poly, Size, maximum, symbols_in
 from symgraph_codegen.runtime.lock import compiling
 from symgraph_codegen.runtime.routines import has_fft_loops
 
@@ -62,6 +62,13 @@ class _ExportedSizes(RuntimeSizes):
         if self._has_open_sign(indicator) and not self.is_runtime(indicator, a, b):
             return b + indicator * (a - b)
         return super().select(indicator, a, b)
+
+    def _is_one(self, length: Dim) -> Dim:
+        """One guard admits every length but 1. Two comparisons would keep to the example's side of it."""
+        is_given = self.is_general and isinstance(length, Poly) and not self.is_runtime(length)
+        if is_given and self.present(length) != 1 and self.at_most(1, maximum(length - 1, 1 - length)):
+            return 0
+        return super()._is_one(length)
 
     def _is_natural_atom(self, atom: Atom) -> bool:
         return not (self.is_general and atom in self.integers) and super()._is_natural_atom(atom)

@@ -208,3 +208,13 @@ def test_a_second_derivative_of_a_stable_form_behind_a_switch(test):
         lambda v: mpmath.sin(mpmath.log(1 - mpmath.exp(v - 2)) - v / mpmath.expm1(2 - v)), 0.5
     )
     np.testing.assert_allclose(curvature, float(expected), rtol=1e-10)
+
+
+@needs_linker
+@pytest.mark.parametrize("example", [0, 3])
+def test_an_exported_axis_that_meets_a_selection_may_be_empty_or_not(example, tmp_path):
+    x, y = T.dvector(), T.dvector()
+    f = sg.function([x, sg.In(y, symbolic_axes=[0])], x[x > 0] * y)
+    library, one_picked = exported(tmp_path, f, np.array([-1.0, 2]), np.ones(example)), np.array([-1.0, 2])
+    for length in (0, 2, 5):
+        assert library(one_picked, np.arange(length) * 1.0)[0].tolist() == list(range(0, 2 * length, 2))
