@@ -218,3 +218,10 @@ def test_an_exported_axis_that_meets_a_selection_may_be_empty_or_not(example, tm
     library, one_picked = exported(tmp_path, f, np.array([-1.0, 2]), np.ones(example)), np.array([-1.0, 2])
     for length in (0, 2, 5):
         assert library(one_picked, np.arange(length) * 1.0)[0].tolist() == list(range(0, 2 * length, 2))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("int8", 3), ("int8", 14), ("int16", 7), ("int16", 15)])
+def test_a_short_load_of_narrow_integers_in_a_cold_kernel(cold_kernels, dtype, length):
+    x = np.arange(length, dtype=dtype)
+    assert_same(run(lambda x: T.cast(x, "float32") / 2, x), x.astype("float32") / 2)
+    assert_same(run(lambda x: x + x, x), x + x)

@@ -171,14 +171,16 @@ class Builder:
         self.pieces = [self.lines]
         self.tables: list[str] = []
         self.block, self.count = "start", 0
+        self.has_short_accesses = False
 
     def __str__(self) -> str:
         slots = [f"  {slot.ref} = alloca {kind}" for slot, kind in self.slots.items()]
         body = "\n".join(chain(["start:"], slots, *self.pieces))
-        # LLVM 22 aborts on some vector masks in `optnone` functions. Without AVX-512, it also reads 16 bytes
-        # there to select one float.
+        # In `optnone` functions, LLVM 22 aborts on some vector masks, and on some of the short accesses that
+        # replace them. Without AVX-512, it also reads 16 bytes there to select one float.
         unsafe = " x i1>" if self.target.has("avx512vl") else r"float|double|<\d"
-        attributes = " noinline optnone" if self.is_cold and not re.search(unsafe, body) else ""
+        needs_optimising = self.has_short_accesses or re.search(unsafe, body)
+        attributes = " noinline optnone" if self.is_cold and not needs_optimising else ""
         return "\n".join([*self.tables, f"{self.header}{attributes} {{", body, "}"])
 
     def table(self, name: str, words: Sequence[int]) -> Value:
@@ -338,7 +340,9 @@ class Builder:
         if mask is None or pointer.lanes > 1 or not mask.is_constant:
             return 0
         count = mask.ref.count("i1 1")
-        return count if count < mask.lanes and mask == _constant_mask(count, mask.lanes) else 0
+        is_short = count < mask.lanes and mask == _constant_mask(count, mask.lanes)
+        self.has_short_accesses |= is_short
+        return count if is_short else 0
 
     def prefetch(self, pointer: Value, level: int) -> None:
         """Start to read a line into this level of the cache. Any address is allowed."""
