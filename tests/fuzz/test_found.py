@@ -220,8 +220,10 @@ def test_an_exported_axis_that_meets_a_selection_may_be_empty_or_not(example, tm
         assert library(one_picked, np.arange(length) * 1.0)[0].tolist() == list(range(0, 2 * length, 2))
 
 
-@pytest.mark.parametrize(("dtype", "length"), [("int8", 3), ("int8", 14), ("int16", 7), ("int16", 15)])
-def test_a_short_load_of_narrow_integers_in_a_cold_kernel(cold_kernels, dtype, length):
-    x = np.arange(length, dtype=dtype)
-    assert_same(run(lambda x: T.cast(x, "float32") / 2, x), x.astype("float32") / 2)
-    assert_same(run(lambda x: x + x, x), x + x)
+def test_a_short_load_of_halves_in_a_cold_kernel(cold_kernels, monkeypatch, rng):
+    """Each of the three blocks has 15 elements."""
+    tune(monkeypatch, block_elements=64, min_short_rows=4)
+    x, y = rng.random((2, 9, 5), "float32")
+    with sg.config.change_flags(parallel_work=128):
+        found = run(lambda x, y: (half := T.cast(x, "float16")) * y - half, x, y.astype("float16"))
+    np.testing.assert_array_equal(found, x.astype("float16") * y.astype("float16") - x.astype("float16"))
