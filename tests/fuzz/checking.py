@@ -4,7 +4,6 @@ import faulthandler
 import itertools
 import math
 import sys
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -102,7 +101,7 @@ class Case:
     def _compare_call(self, f, oracle, call):
         rounding = Rounding()
         try:
-            with observing(rounding if call is self.calls[0] else partial(_unless_huge, rounding)):
+            with observing(rounding if call is self.calls[0] else _unless_huge(rounding)):
                 expected = self._run(oracle, call)
         except Unfit:
             return
@@ -149,11 +148,21 @@ class Case:
             _require_unchanged(arguments, [call[x] for x in self.inputs])
 
 
-def _unless_huge(observer, node, inputs, value):
-    """New data may give an empty array two long axes, and a sum over its empty one would fill the memory."""
-    if math.prod(max(n, 1) for n in value.shape) > 1 << 28:
-        raise Unfit
-    observer(node, inputs, value)
+def _unless_huge(observer):
+    """New data may give an empty array two long axes, and the oracle would then fill the memory.
+
+    It may do so with one value, such as a sum over the empty axis, or with the many steps of a loop.
+    """
+    total = 0
+
+    def observe(node, inputs, value):
+        nonlocal total
+        total += value.size
+        if math.prod(max(n, 1) for n in value.shape) > 1 << 28 or total > 1 << 30:
+            raise Unfit
+        observer(node, inputs, value)
+
+    return observe
 
 
 def _require_unchanged(arrays, originals):
