@@ -43,13 +43,11 @@ def routed(g: Cotangent, move: Callable[[Variable], Variable]) -> Cotangent:
     return Cotangent(move(g.value), convert(move(selection_of(g)), "bool"))
 
 
-def with_guessed_selection(part: Variable, x: Variable) -> Cotangent:
-    """A zero cotangent of an infinite or NaN element is taken to mean that the cost does not read it."""
-    return Cotangent(part, Ne(part, 0) | (abs(x) < math.inf))
-
-
 def opaque(part: Variable, x: Variable, *gs: Cotangent) -> Cotangent:
-    """The cotangent `part` of `x`, for an op that cannot say which elements reach which results."""
+    """The cotangent `part` of `x`, for an op that cannot say which elements reach which results.
+
+    A zero cotangent of an infinite or NaN element is taken to mean that the cost does not read it.
+    """
     if any(g.selected is None for g in gs):
         return Cotangent(part)
-    return gs[0] if part is gs[0].value else with_guessed_selection(part, x)
+    return gs[0] if part is gs[0].value else Cotangent(part, Ne(part, 0) | (abs(x) < math.inf))

@@ -44,7 +44,8 @@ class GradClip(Identity):
     copied_inputs = slice(0)  # clipping a gradient does not commute with other ops
 
     def input_vjp(self, g: Cotangent, out: Variable, position: int) -> Cotangent | None:
-        return opaque(Minimum(Maximum(g.value, self.low), self.high), out.inputs[0], g)
+        keeps_zeros = self.low <= 0 <= self.high
+        return Cotangent(Minimum(Maximum(g.value, self.low), self.high), g.selected if keeps_zeros else None)
 
     def jvp(
         self, node: Apply, ts: Sequence[Tangent | None], forward: ForwardPass
@@ -60,7 +61,7 @@ class GradScale(Identity):
     factor: float
 
     def input_vjp(self, g: Cotangent, out: Variable, position: int) -> Cotangent | None:
-        return opaque(g.value * self.factor, out.inputs[0], g)
+        return Cotangent(g.value * self.factor, g.selected)
 
     def input_jvp(self, t: Tangent, out: Variable, position: int) -> Tangent | None:
         return Tangent(t.value * self.factor, t.selected)

@@ -18,11 +18,11 @@ from symgraph.graph.variable import (
 from symgraph.ops import scalar
 from symgraph.ops.bodies import Body, close, gains_from_batching, placeholder
 from symgraph.ops.branches import eager_part
-from symgraph.ops.cotangents import nothing_like, routed, selection_of, summed_by_key, with_guessed_selection
+from symgraph.ops.cotangents import nothing_like, routed, selection_of, summed_by_key
 from symgraph.ops.elemwise import selected_where
 from symgraph.ops.indexing import Scatter, Slice, is_sparse
 from symgraph.ops.inference import inputs_read
-from symgraph.ops.views import Broadcast, SpecifyShape, filled_like, sizes_of
+from symgraph.ops.views import Broadcast, SpecifyShape, sizes_of
 
 Seed = tuple[str, Variable, Cotangent]  # the kind of a result, its value in the body, and its cotangent
 
@@ -67,12 +67,13 @@ def scan_vjp(
         carries[adjoint.value] = start.value, update.value
         if adjoint.selected is not None:
             carries[adjoint.selected] = selection_of(start), selection_of(update)
-    totals = {}
-    for x in (x for x in body.invariants if x in found):
-        total = updated = placeholder(x)
-        for term in (g.value for g in _terms(found[x])):
-            updated = term.with_inputs([updated, *term.inputs[1:]]) if is_sparse(term) else updated + term
-        carries[total], totals[x] = (filled_like(0, outer[x]), updated), total
+    totals = {x: _placeholder_for(x, found[x].selected is None) for x in body.invariants if x in found}
+    for x, total in totals.items():
+        start, terms = nothing_like(outer[x]), _terms(found[x])
+        carries[total.value] = start.value, _accumulated(total.value, [g.value for g in terms])
+        if total.selected is not None:
+            selections = [selection_of(g) for g in terms]
+            carries[total.selected] = selection_of(start), _accumulated(total.selected, selections)
     stored = {x: placeholder(x) if x.owner else x for x in body.residuals}
     sequences |= {item: forward.histories[x] for x, item in stored.items()}
     items = {x: found[x] for x in body.sequences if x in found}
@@ -101,10 +102,6 @@ def scan_vjp(
     stacks = [sequences.get(x, stack) for x, stack in zip(outputs, loop.histories, strict=True)]
     histories = dict(zip(stacked, stacks, strict=True))
 
-    def of_invariant(x: Variable, total: Variable) -> tuple[Variable, Cotangent]:
-        # The selection is guessed: carrying it would touch a whole table in each step that reads one row.
-        return x, Cotangent(total) if found[x].selected is None else with_guessed_selection(total, outer[x])
-
     parts: list[tuple[Variable, Cotangent]] = []
     for x, adjoint in adjoints.items():
         part = adjoint.mapped(finals.__getitem__)
@@ -116,13 +113,28 @@ def scan_vjp(
         parts.append(
             (x, routed(part, partial(Slice(0).pad, sliced=covered(outer[x]))) if is_partial else part)
         )
-    parts += [of_invariant(x, finals[total]) for x, total in totals.items()]
+    parts += [(x, total.mapped(finals.__getitem__)) for x, total in totals.items()]
     for matrix, y in postponed:
         values = {x: outer[x] if x is matrix else histories[x] for x in y.inputs}
         parts.append(
             (matrix, _vjp_of_batch(y, matrix, values, found[y].mapped(histories.__getitem__), backward))
         )
     return [None, *map(summed_by_key(parts).get, body.placeholders)]
+
+
+def _placeholder_for(x: Variable, is_whole: bool) -> Cotangent:
+    """A cotangent of `x` for the backward loop to carry. It has a selection unless all of it is selected."""
+    return Cotangent(placeholder(x), None if is_whole else TensorType("bool", shape=x.type.shape)())
+
+
+def _accumulated(total: Variable, terms: Sequence[Variable]) -> Variable:
+    """The sum, or the union of selections. A step that reads one row of a table touches only that row."""
+    for term in terms:
+        if is_sparse(term):
+            total = term.with_inputs([total, *term.inputs[1:]])
+        else:
+            total = total | term if total.dtype == "bool" else total + term
+    return total
 
 
 def _between(start: Variable, stop: Variable, stack: Variable) -> Variable:
@@ -187,10 +199,7 @@ def _step_vjp(
     # A carry that is wholly selected at the end, and stays so in each step, need not carry its selection.
     whole = {x for x, g in starts.items() if g.selected is None}
     while True:
-        adjoints = {
-            x: Cotangent(placeholder(x), None if x in whole else TensorType("bool", shape=x.type.shape)())
-            for x in updates
-        }
+        adjoints = {x: _placeholder_for(x, x in whole) for x in updates}
         terms = summed_by_key([*((updates[x], g) for x, g in adjoints.items()), *seeds])
         found = backward.through_body(terms, [*adjoints, *targets])
         if all(x in found and found[x].selected is None for x in whole):

@@ -227,3 +227,23 @@ def test_a_short_load_of_halves_in_a_cold_kernel(cold_kernels, monkeypatch, rng)
     with sg.config.change_flags(parallel_work=128):
         found = run(lambda x, y: (half := T.cast(x, "float16")) * y - half, x, y.astype("float16"))
     np.testing.assert_array_equal(found, x.astype("float16") * y.astype("float16") - x.astype("float16"))
+
+
+@pytest.mark.parametrize("mode", ["numpy", "llvm"])
+def test_what_no_step_of_a_loop_reads_has_no_gradient_behind_an_infinite_slope(mode):
+    """The root of 0 is finite, so its value does not show that the slope is not."""
+    w, rows, masks = T.dvector(), T.lvector(), T.dmatrix()
+    roots = T.sqrt(w)
+    by_index, _ = sg.scan(lambda k: roots[k], rows)
+    by_switch, _ = sg.scan(lambda mask: T.switch(mask > 0, roots, 0).sum(), masks)
+    by_mask = sg.vmap(lambda mask: roots[mask > 0][:1].min())(masks)
+    f = sg.function([w, rows, masks], [T.grad(y.sum(), w) for y in (by_index, by_switch, by_mask)], mode)
+    for found in f([4, 0, 1], [0, 2, 0], np.eye(3)[[0, 2, 0]]):
+        assert found.tolist() == [0.5, 0, 0.5]
+
+
+def test_a_clipped_or_scaled_gradient_leaves_out_what_an_index_does():
+    w = T.dvector()
+    altered = sg.gradient.grad_clip(T.sqrt(w), -0.5, 0.5), sg.gradient.grad_scale(T.sqrt(w), 0.5)
+    slopes = sg.function([w], [T.grad(y[0], w) for y in altered])([4, 0])
+    assert [x.tolist() for x in slopes] == [[0.125, 0]] * 2
