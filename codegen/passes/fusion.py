@@ -390,6 +390,7 @@ def _with_cached_values(group: Group, heuristics: Heuristics) -> Group:
             if earlier != position and nests[earlier][0].row is row and not nests[earlier][0].fold:
                 if expr not in cached:
                     stage = elementwise(f"kept_{expr.op}", [loop.extent for loop in loops], expr)
+                    stage = replace(stage, when=group.when)
                     task = Task(stage, loops, (Write(loops, expr),), reason="two nests need it", row=row)
                     nests[earlier] += (task,)
                     cached[expr] = stage.load(loops)
