@@ -49,8 +49,10 @@ def sparse_derivative(b, x):
     sparse = derivative(x.variable, source.variable, sparse=True).toarray()
     with observing(rounding := Rounding()):
         expected, found = evaluate([dense, sparse], b.arrays)
-    finite = np.isfinite(expected)
-    rounding.compare(found.reshape(expected.shape)[finite], expected[finite], "a sparse derivative")
+    found, kept = found.reshape(expected.shape), np.isfinite(expected)
+    if rounding.multiplies_non_finite and not kept.all():
+        kept &= ~np.isnan(found)  # a matmul spreads a NaN to the entries that share a pass
+    rounding.compare(found[kept], expected[kept], "a sparse derivative")
     return b.apply(lambda: sparse, rounds=True)
 
 
