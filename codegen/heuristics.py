@@ -171,9 +171,6 @@ class Heuristics:
     min_split_elements: int = 1 << 10  # of a nest outside loops that gets a body with no border tests...
     min_split_vectors: int = 4  # ...in a loop of at least this many vectors
     max_border_share: float = 0.2  # of an axis
-    min_lane_by_lane_iterations: int = (
-        256  # of a nest that takes more code to avoid a slow gather instruction
-    )
     max_interleaved_cost: int = 7  # for each register, of a body that takes two vectors at once
 
     # Splitting a long chain of operations into several loops
