@@ -6,8 +6,6 @@ from functools import cache, reduce
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 import symgraph.tensor as T
 from symgraph.graph.variable import COMPLEX, Variable
 from symgraph.ops.base import as_variable, convert
@@ -15,8 +13,11 @@ from symgraph.ops.custom import array_op
 from symgraph.ops.scalar import ZeroMul
 from symgraph.ops.views import Broadcast, sizes_of
 from symgraph.symbolic.names import SAME_FUNCTIONS, SAME_LOGIC
+from symgraph.symbolic.through_scipy import scipy_routine
 from symgraph.tensor.elementwise import as_float
 
+# Smaller integers stay integers. A ratio of larger ones becomes one float, as its parts might overflow.
+_SHORT = 2**31
 _COMPOSED: dict[str, Callable[..., Any]] = {
     "sec": lambda x: 1 / T.cos(x),
     "csc": lambda x: 1 / T.sin(x),
@@ -33,6 +34,8 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "sinc": lambda x: T.switch(T.eq(x, 0), 1, T.sin(x) / x),
     "frac": lambda x: x - T.floor(x),
     "Heaviside": lambda x, at_zero: T.switch(T.eq(x, 0), at_zero, as_float(T.sign(x)) / 2 + 0.5),
+    "factorial": lambda x: T.gamma(as_float(x) + 1),
+    "KroneckerDelta": lambda i, j: T.eq(i, j) * 1,
     "ITE": T.switch,
     "log1p": T.log1p,
     "expm1": T.expm1,
@@ -121,7 +124,7 @@ class _Reader:
         return T.switch(self.read(condition), self.read(value), otherwise)
 
     def _number(self, e: Any) -> complex:
-        if e.is_Integer and abs(e) < 2**31:
+        if e.is_Integer and abs(e) < _SHORT:
             return int(e)
         if e is self.sympy.zoo:
             raise ValueError("from_sympy has no number for zoo, the infinity without a direction")
@@ -135,7 +138,8 @@ class _Reader:
 
     def _product(self, e: Any) -> Variable:
         coefficient, rest = e.as_coeff_Mul()
-        ratio = coefficient.as_numer_denom() if coefficient.is_Rational else (coefficient, 1)
+        is_short = coefficient.is_Rational and max(abs(coefficient.p), coefficient.q) < _SHORT
+        ratio = coefficient.as_numer_denom() if is_short else (coefficient, 1)
         above, below = ([self.read(self.sympy.S(abs(x)))] * (abs(x) != 1) for x in ratio)
         for factor in self.sympy.Mul.make_args(rest):
             base, power = factor.args if factor.is_Pow else (factor, self.sympy.S.One)
@@ -159,16 +163,10 @@ def _special_function(function: Any, count: int) -> Callable[..., Variable]:
     """SciPy computes what has no op of ours, and sympy says what its derivative is."""
     sympy = import_module("sympy")
     symbols: Sequence[Any] = sympy.symbols(f"x:{count}")
-    try:
-        compute = sympy.lambdify(symbols, function(*symbols), "scipy")
-        with np.errstate(all="ignore"):
-            compute(*[np.ones(2)] * count)
-    except (NameError, NotImplementedError, TypeError):
-        raise NotImplementedError(f"from_sympy cannot convert {function}: SciPy does not have it") from None
+    compute = scipy_routine(function, count)
 
     def real(*values: Any, dtype: str) -> Any:
-        result = compute(*values)
-        return np.where(np.imag(result) == 0, np.real(result), np.nan)
+        return compute(*values)
 
     def grad(g: Variable, *nodes: Variable, dtype: str) -> list[Variable | None]:
         given = dict(zip(symbols, nodes, strict=False))

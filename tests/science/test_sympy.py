@@ -3,6 +3,7 @@ import inspect
 import numpy as np
 import pytest
 import sympy as S
+from sympy.codegen.numpy_nodes import logaddexp
 
 import symgraph as sg
 import symgraph.tensor as T
@@ -198,6 +199,46 @@ def test_steps_and_gaps():
     assert sg.from_sympy(a**-2 + 2**a, a=n).eval({n: -2}) == 0.5
 
 
+@pytest.mark.parametrize(
+    ("formula", "dtype", "point"),
+    [
+        (S.factorial(a), "float64", (-0.375, 0)),
+        (S.factorial(a), "int8", (20, 0)),
+        (S.binomial(a, b), "float64", (200, 3)),
+        (S.binomial(a, b), "int64", (3, 5)),
+        (S.ff(a, b), "float64", (-2.625, 0.375)),
+        (S.ff(a, b), "int64", (3, -2)),
+        (S.catalan(a), "int8", (20, 0)),
+        (S.laguerre(a, b), "float64", (100, 40)),
+        (S.assoc_laguerre(a, 40, b), "float64", (100, 40)),
+        (S.legendre(a, b), "float64", (2.5, 0.25)),
+        (S.assoc_legendre(a, S.floor(b / 10), b), "float64", (3, 7.5)),
+        (logaddexp(a, b), "int8", (5, 3)),
+        (S.KroneckerDelta(a, b) + S.KroneckerDelta(a, 2), "int64", (2, 2)),
+        (a * S.Rational(10**50 + 1, 3 * 10**50), "float32", (6, 0)),
+    ],
+    ids=str,
+)
+def test_values_that_lambdify_gets_wrong(formula, dtype, point):
+    found = sg.from_sympy(formula, a=np.array(point[0], dtype), b=np.array(point[1], dtype)).eval()
+    rtol = 1e-12 if dtype.endswith("64") else 1e-6
+    np.testing.assert_allclose(found, float(digits(formula, *point)), rtol)
+
+
+@pytest.mark.parametrize(
+    ("formula", "point"),
+    [
+        (S.factorial(a), (-2, 0)),
+        (S.Ci(a), (-2, 0)),
+        (S.laguerre(a, b), (-3, 2)),
+        (S.assoc_legendre(a, S.floor(b / 10), b), (-2.625, 7.5)),
+    ],
+    ids=str,
+)
+def test_no_finite_number_comes_from_outside_scipys_domain(formula, point):
+    assert not np.isfinite(sg.from_sympy(formula, a=np.array(point[0]), b=np.array(point[1])).eval())
+
+
 def test_stable_forms_are_found():
     formulas = [S.log(1 + S.exp(a)), S.log(1 - S.exp(-a)), S.exp(a) - 1, 1 / (1 + S.exp(-a))]
     names = set(op_names(sg.function([x], sg.from_sympy(formulas, a=x))))
@@ -232,6 +273,8 @@ def test_an_elementwise_graph_and_its_gradient_read_as_formulas():
         (a, {S.Symbol("a"): x}, ValueError, "other assumptions"),
         (S.zoo * a, {a: x}, ValueError, "no number for zoo"),
         ("a + 1", {a: x}, TypeError, "not text"),
+        (S.euler(a), {a: x}, NotImplementedError, "euler"),
+        (S.SingularityFunction(a, 1, 2), {a: x}, NotImplementedError, "SingularityFunction"),
         (S.DiracDelta(a), {a: x}, NotImplementedError, "DiracDelta"),
         (S.Derivative(S.Function("f")(a), a), {a: x}, NotImplementedError, "Derivative"),
     ],
