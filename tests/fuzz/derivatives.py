@@ -76,6 +76,45 @@ def checkpointed(b, x):
     return with_slope(b, b.apply(run, x, state, rounds=True), x, state)
 
 
+def truncated(b, x):
+    """The gradient must equal that of the unrolled loop, in which the first steps give constants."""
+    x = b.floating(x)
+    if not (x.ndim and 0 < x.shape[0] <= 9) or x.array.size > 20_000:
+        raise Unfit
+    state, kept, backwards = b.operand(x.shape[1:], x.dtype), b.pick([1, 2, 3, 20]), b.one_in(3)
+    mixes = x.ndim > 1 and x.shape[-1] <= 65 and b.oddity is None and b.one_in(2)
+    weights = b.operand(x.shape[-1:] * 2 if mixes else x.shape[1:], x.dtype)
+    read, count = b.pick([slice(None), -1, slice(None, None, 2)]), x.shape[0]
+
+    def step(item, h, w):
+        return T.tanh(T.sin(item) + (T.dot(h, w) / x.shape[-1] if mixes else h * T.cos(w)) / 2)
+
+    def looped(v, h, w):
+        return sg.scan(step, v, h, w, truncate_gradient=kept, go_backwards=backwards)[0]
+
+    def unrolled(v, h, w):
+        history = []
+        for t in range(count):
+            h = step(v[~t if backwards else t], h, w)
+            history.append(h := sg.gradient.disconnected_grad(h) if t < count - kept else h)
+        return T.stack(history)
+
+    source = b.pick(operands := [x, state, weights])
+
+    def slope(run, *variables):
+        return T.grad(T.sum(T.sin(run(*variables)[read])), source.variable, disconnected_inputs="ignore")
+
+    _require_equal(b, partial(slope, looped), partial(slope, unrolled), operands, "a truncated gradient")
+    return b.apply(partial(slope, looped), *operands, rounds=True)
+
+
+def _require_equal(b, function, reference, operands, name):
+    with observing(rounding := Rounding()):
+        found, expected = evaluate([b.evaluated(f, operands)[0] for f in (function, reference)], b.arrays)
+    rounding.compare(found[np.isfinite(expected)], expected[np.isfinite(expected)], name)
+
+
 def derivative(b, x):
     """These share one place among the steps."""
-    return b.pick([sparse_derivative, sparse_derivative, hessian, altered_gradient, checkpointed])(b, x)
+    steps = [sparse_derivative, sparse_derivative, hessian, altered_gradient, checkpointed, truncated]
+    return b.pick(steps)(b, x)

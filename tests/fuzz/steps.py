@@ -12,7 +12,7 @@ import symgraph as sg
 import symgraph.tensor as T
 from symgraph.ops import scalar, special
 from symgraph.ops.elemwise import ROWS, Kind, MaskedCotangent
-from tests.fuzz import derivatives, rare, spellings, workloads
+from tests.fuzz import derivatives, front_ends, rare, spellings, workloads
 from tests.fuzz.values import FLOATS, INTEGERS, MAX_ELEMENTS, Unfit
 
 MAX_STEPS = 60
@@ -545,6 +545,7 @@ STEPS = [
     *spellings.STEPS,
     *workloads.STEPS,
     mapped,
+    front_ends.front_end,
     rare.rare,
     rare.rare,
 ]

@@ -6,7 +6,7 @@ import symgraph as sg
 from symgraph.graph.evaluation import observing
 from symgraph.graph.traversal import leaves, toposort
 from symgraph.ops.gradients import GradClip
-from symgraph.ops.scan import with_bodies
+from symgraph.ops.scan import Scan, with_bodies
 from tests.fuzz.checking import REFUSALS
 from tests.fuzz.conditions import Conditions
 from tests.fuzz.rounding import Rounding
@@ -71,7 +71,7 @@ class Transformed:
         if not self.mapped or expected is None:
             return
         values, pushed, pulled = expected
-        if not any(isinstance(x.op, GradClip) for x in with_bodies(toposort(self.outputs))):
+        if not any(_alters_reverse_mode_only(x.op) for x in with_bodies(toposort(self.outputs))):
             _check_transposes(rounding, [*cotangents, *tangents], [*pushed, *(-g for g in pulled)])
         if rounding.may_select_others and self.conditions.mode != "numpy":
             return
@@ -141,6 +141,10 @@ class Transformed:
             f = _function(groups, [*inside, *outside], self.conditions.mode, self.conditions.is_symbolic)
             found = f([stacks, tangents, cotangents])
         return ([y for group in groups for y in group] for groups in (found[:3], found[3:]))
+
+
+def _alters_reverse_mode_only(op):
+    return isinstance(op, GradClip) or (isinstance(op, Scan) and op.body.gradient_steps is not None)
 
 
 def _uniform(rng, shape, x):
