@@ -148,6 +148,7 @@ class Heuristics:
     # Tiling
     block_elements: int = 4096  # a few arrays of this size stay in the first-level cache
     conflicting_stride: int = 512  # bytes; lines that lie multiples of this apart share a few sets of a cache
+    thread_gap_bytes: int = 8192  # between two threads' blocks of scratch; beyond a prefetcher's reach
     min_short_rows: int = 64  # in a block of short rows
     few_uneven_rows: int = 64  # fewer are cut into an even number of equal blocks
     min_summed_rows: int = 8  # in a block whose columns are summed

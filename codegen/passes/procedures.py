@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from symgraph_codegen.dtypes import DType
 from symgraph_codegen.heuristics import Heuristics
 from symgraph_codegen.ir import loops
-from symgraph_codegen.ir.loops import CHUNK, THREADS, WORKER, Buffer, Kernel, Loop, Statement
+from symgraph_codegen.ir.loops import CHUNK, THREADS, Buffer, Kernel, Loop, Statement
 from symgraph_codegen.ir.procedures import Array, Code, Machine, Memory
 from symgraph_codegen.ir.sizes import (
     Index,
@@ -19,10 +19,10 @@ from symgraph_codegen.ir.sizes import (
     volume,
 )
 from symgraph_codegen.ir.stages import Procedure, Stage
-from symgraph_codegen.passes.storage import View
+from symgraph_codegen.passes.storage import View, thread_blocks
 from symgraph_codegen.target import Target
 
-_PADDING = 16  # elements between the threads' scratch, which avoids false sharing
+_PADDING = 16  # each thread's scratch is a multiple of this many elements, which keeps it aligned
 
 
 def _split(procedure: Procedure, stage: Stage) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
@@ -107,7 +107,8 @@ def procedure_kernel(
         if chunks == 1:
             return Memory(Buffer(buffer, dtype, size * lanes), lane, lanes)
         room = round_up(size * lanes, _PADDING)
-        return Memory(Buffer(buffer, dtype, THREADS * room), WORKER * room + lane, lanes)
+        blocks, start = thread_blocks(buffer, dtype, room, THREADS, heuristics.thread_gap_bytes)
+        return Memory(blocks, start + lane, lanes)
 
     has_routines, item_vector_bytes = (
         target.has_lapack and not procedure.stack_last,

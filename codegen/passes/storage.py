@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from symgraph_codegen.dtypes import DType
 from symgraph_codegen.ir.expr import Expr, Rewriter
-from symgraph_codegen.ir.loops import Buffer, read
+from symgraph_codegen.ir.loops import WORKER, Buffer, read
 from symgraph_codegen.ir.sizes import Size, flatten, volume
 from symgraph_codegen.ir.stages import Stage
 from symgraph_codegen.passes.base import each_body
@@ -64,6 +65,16 @@ class View:
 def new_array(stage: Stage, order: tuple[int, ...] = ()) -> View:
     """A new buffer that holds the whole stage."""
     return View(Buffer(stage.name, stage.dtype, volume(stage.shape)), stage.shape, 0, order)
+
+
+def thread_blocks(name: str, dtype: DType, count: Size, threads: Size, gap_bytes: int) -> tuple[Buffer, Size]:
+    """A new buffer with `count` elements for each thread, and where those of the running thread start.
+
+    A core's prefetcher runs on past the end of what it accesses. Without a gap before each block, it would
+    take lines from the core that is writing them, though no line is shared.
+    """
+    gap = gap_bytes // dtype.itemsize
+    return Buffer(name, dtype, threads * (gap + count)), WORKER * (gap + count) + gap
 
 
 def declare_results(group: Group, views: dict[Stage, View], scratch: Callable[[Task], View]) -> None:

@@ -12,7 +12,6 @@ from symgraph_codegen.dtypes import FLOAT32, FLOAT64, SAFE_ADDITIONS, DType
 from symgraph_codegen.ir.loops import (
     CHUNK,
     THREADS,
-    WORKER,
     Buffer,
     Loop,
     Matmul,
@@ -41,7 +40,7 @@ from symgraph_codegen.passes.cost import elements
 from symgraph_codegen.passes.fusion import StorageClass
 from symgraph_codegen.passes.items import Items
 from symgraph_codegen.passes.scratch import scratch_owners
-from symgraph_codegen.passes.storage import View
+from symgraph_codegen.passes.storage import View, thread_blocks
 from symgraph_codegen.passes.tasks import Task
 from symgraph_codegen.passes.vectorize import Range, Sink, fits_float32, simple_nest
 from symgraph_codegen.target import CACHE_LINE, Target
@@ -206,11 +205,14 @@ class Tiling:
         if conflicts and self._may_be_padded(task):
             shape = self._scratch_shape(task, self.block + CACHE_LINE // stage.dtype.itemsize)
         corner = self.items.positions[stage] | {task.row_axis: self.first_row}
-        size = padded(volume(shape), stage.dtype)
-        buffer = Buffer(f"{stage.name}_block", stage.dtype, self.threads * size)
+        buffer, start = self._for_each_thread(f"{stage.name}_block", stage.dtype, volume(shape))
         view = View(self.scratch_buffers.setdefault(self.owners[stage], buffer), shape, 0, task.layout)
         first = view.offset([corner.get(axis, 0) for axis in range(len(shape))])
-        return replace(view, start=WORKER * size - first)
+        return replace(view, start=start - first)
+
+    def _for_each_thread(self, name: str, dtype: DType, count: Size) -> tuple[Buffer, Size]:
+        gap = 0 if self.chunks == 1 else self.heuristics.thread_gap_bytes
+        return thread_blocks(name, dtype, padded(count, dtype), self.threads, gap)
 
     def _may_be_padded(self, task: Task) -> bool:
         """Whether its scratch has the rows last, in several lines whose distance is ours to choose."""
@@ -257,10 +259,11 @@ class Tiling:
         if not (is_wide and (task.contraction or is_column_sum)):
             return partials, CHUNK * size
         # Adding in float64 would halve the speed, so add a span of rows in float32 first.
-        recent, mine = Buffer(f"{stage.name}_span", stage.dtype, self.threads * size), WORKER * size + element
+        recent, start = self._for_each_thread(f"{stage.name}_span", stage.dtype, count)
+        mine = start + element
         self.span_start.append(each_element(Sink(recent, mine, identity("add", stage.dtype))))
         self.span_end.append(each_element(Sink(partials, own, read(recent, mine), "add", accumulates=True)))
-        return recent, WORKER * size
+        return recent, start
 
     def over_chunk(self, body: list[Statement], interruptible: bool) -> list[Statement]:
         """Run `body` on each block of the current chunk."""

@@ -9,7 +9,7 @@ import pytest
 import symgraph as sg
 import symgraph.tensor as T
 from symgraph_codegen.ir import loops
-from symgraph_codegen.ir.sizes import Symbol, atoms, estimate, free_in, stride
+from symgraph_codegen.ir.sizes import Symbol, atoms, estimate, free_in, stride, terms_of
 from tests.helpers import assert_matches_oracle, assert_same, compiled, run, tune
 from tests.loop_trees import expressions, find, loop_tree, parallel_kernels
 
@@ -381,3 +381,17 @@ def test_a_recurrent_step_is_one_kernel_divided_by_its_batch(rng):
         assert_same(f(*arrays), run(loss, *arrays, mode="numpy"))
         over_time = [loop for loop in loop_tree(f).body if isinstance(loop, loops.Loop)]
         assert [(len(find(loops.Kernel, x)), len(parallel_kernels(x))) for x in over_time] == [(1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    ("build", "side"),
+    [(lambda a: T.grad(T.sum((a @ a) ** 2), a), 17), (T.linalg.det, 12)],
+    ids=["blocks of rows", "a procedure"],
+)
+def test_two_pages_lie_between_the_scratch_of_two_threads(build, side, rng):
+    """Otherwise one core's prefetcher takes the lines that the other is writing."""
+    a = rng.normal(size=(4000, side, side)) + 9 * np.eye(side)
+    f = compiled(build, a)
+    assert_same(f(a), run(build, a, mode="numpy"), 100)
+    stores = [x for x in find(loops.Store, loop_tree(f)) if loops.WORKER in atoms(x.offset)]
+    assert min(terms_of(x.offset)[loops.WORKER,] * x.buffer.dtype.itemsize for x in stores) > 8192

@@ -12,7 +12,7 @@ from symgraph.nn import optimizers
 from symgraph.nn.run_folder import RunFolder
 from symgraph.tensor.outlining import outlined
 
-COUNT = 50_000
+COUNT = 100_000
 IDS = [
     np.array(x)
     for x in ([[3, 7, 3], [COUNT - 1, 3, 0]], [[8, -1, COUNT - 1]], np.zeros((0, 3), int), [[7, 7, 7]])
