@@ -79,11 +79,19 @@ class Transformed:
         if rounding.is_no_reference and self.conditions.mode != "numpy":
             return
         for name, found in (("inside vmap", inside), ("outside vmap", outside)):
-            for position, (ours, theirs) in enumerate(zip(found, [*values, *pushed, *pulled], strict=True)):
+            pairs = list(zip(found, [*values, *pushed, *pulled], strict=True))
+            if found is outside and self._clips_a_shared_value():
+                del pairs[len(values) + len(pushed) :]
+            for position, (ours, theirs) in enumerate(pairs):
                 is_derivative = position >= len(values)
                 if is_derivative and found is outside and ours.ndim == theirs.ndim:
                     theirs = _with_spread_nans(rounding, ours, theirs)
                 _compare(rounding, ours, theirs, f"result {position}, {name}", is_derivative)
+
+    def _clips_a_shared_value(self):
+        """Outside vmap, its gradient is summed over the rows and then clipped, so no row is a reference."""
+        clipped = (x for x in toposort(self.outputs) if isinstance(x.op, GradClip))
+        return any(set(self.mapped).isdisjoint(leaves([x])) for x in clipped)
 
     def _on(self, values):
         """The outputs, and the float ones among them, for these leaves."""

@@ -212,3 +212,13 @@ def test_rows_must_agree_in_number(mode):
 def test_bad_axes(axes, message):
     with pytest.raises(ValueError, match=message):
         sg.vmap(lambda x, s: x * s, **axes)(T.matrix("x"), T.scalar("s"))
+
+
+def test_the_gradient_of_a_shared_value_is_clipped_as_a_total(mode):
+    def slopes(x, w):
+        def term(row):
+            return sg.gradient.grad_clip(w, -1, 1) * row
+
+        return [T.grad(sg.vmap(term)(x).sum(), w), sg.vmap(lambda row: T.grad(term(row), w))(x)]
+
+    assert [y.tolist() for y in run(slopes, [3.0, 0.5, 0.5], 1.0)] == [1, [1, 0.5, 0.5]]
