@@ -1,5 +1,7 @@
 """Steps in the shapes of real programs, which reach passes that chance seldom does."""
 
+import math
+
 import numpy as np
 
 import symgraph as sg
@@ -141,7 +143,8 @@ def halves(b, x):
         lambda u, v: T.sgn(u).T @ T.round(v),
     ]
     form = b.pick(forms)
-    if form is forms[-1] and x.ndim > 1 and x.shape[-1] ** 2 > 2 * MAX_ELEMENTS:
+    stack = math.prod(map(max, x.shape[:-2], x.shape[::-1]))
+    if form is forms[-1] and x.ndim > 1 and stack * x.shape[1] * x.shape[-1] > 2 * MAX_ELEMENTS:
         raise Unfit  # before the oracle tries to store the product
     narrow = lambda u, v: sg.gradient.zero_grad(form(T.cast(u, "float16"), v))  # noqa: E731
     if b.one_in(3) and not (b.is_wide or b.depth):
