@@ -26,6 +26,7 @@ FLOATS = ["float32", "float64"]
 INTEGERS = [f"{sign}int{bits}" for bits in (64, 32, 16, 8) for sign in ("", "u")]
 LENGTHS = [5, 17, 2, 3, 33, 1, 9, 16, 0, 4, 7, 8, 15, 31, 32, 40, 63, 64, 65, 130, 301, 70_001]
 MAX_ELEMENTS = 150_000
+MAX_INEXACT = 1e6  # the size of a step's result, in a general program
 _MAX_EVALUATIONS = 3000
 _KINDS = ("input", "shared", "input", "static", "constant")
 
@@ -252,7 +253,7 @@ class Builder:
         is_exact = not rounds and all(x.is_exact for x in operands)
         is_exact &= bool(largest <= 512 and (finite * 64 == np.rint(finite * 64)).all())
         is_bitwise = is_exact or (not rounds and watcher.is_bitwise and all(x.is_bitwise for x in operands))
-        if not is_exact and (self.oddity == math.inf or largest > 1e6):
+        if not is_exact and (self.oddity == math.inf or largest > MAX_INEXACT):
             raise Unfit
         if largest <= 100 or is_exact:
             return self.known(variable, array, is_exact, is_bitwise)
