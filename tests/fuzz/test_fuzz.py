@@ -1,13 +1,17 @@
+import numpy as np
 import pytest
 
+import symgraph.tensor as T
 from symgraph.compile import lowering
 from symgraph.compile.rules import fourier, linalg  # noqa: F401  (with the package, they register all rules)
+from symgraph.graph.evaluation import evaluate, observing
 from symgraph.graph.traversal import toposort
 from symgraph.ops.collective import AllReduce
 from symgraph.ops.indexing import LastOccurrence
 from symgraph.rewrites import optimize
 from tests.export.calling import needs_linker
 from tests.fuzz import checking, planted
+from tests.fuzz.rounding import Rounding
 from tests.process.programs import python
 
 
@@ -53,3 +57,12 @@ def test_the_programs_reach_every_lowering_rule():
 def test_the_search_catches_a_planted_bug():
     """This one shows within seconds. `python -m tests.fuzz.planted` tries them all."""
     assert planted.is_caught("a tail mask one lane too long", seed=0, programs=980)
+
+
+def test_a_guard_against_overflow_does_not_widen_the_tolerance():
+    """The gradient of a quotient compares a shared divisor with 2**900."""
+    x, y = T.dvector(), T.dscalar()
+    with observing(rounding := Rounding()):
+        (slope,) = evaluate([T.grad(T.sum(T.sin(x / y)), x)], {x: np.ones(3), y: np.array(2.0)})
+    with pytest.raises(AssertionError):
+        rounding.compare(slope + 1e-9, slope, "a slope")
