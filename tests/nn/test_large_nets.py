@@ -11,8 +11,9 @@ from symgraph import nn
 from symgraph.nn import optimizers
 from symgraph.nn.run_folder import RunFolder
 from symgraph.tensor.outlining import outlined
+from tests.helpers import tune
 
-COUNT = 100_000
+COUNT = 50_000
 IDS = [
     np.array(x)
     for x in ([[3, 7, 3], [COUNT - 1, 3, 0]], [[8, -1, COUNT - 1]], np.zeros((0, 3), int), [[7, 7, 7]])
@@ -74,6 +75,7 @@ def fit_table(size=4, accumulate=1, optimizer=nn.LazyAdam, **options):
 @pytest.mark.parametrize(("optimizer", "mode"), [(nn.LazyAdam, "llvm"), (nn.Adagrad, "numpy")])
 @pytest.mark.parametrize(("size", "accumulate"), [(4, 1), (2, 2)])
 def test_the_trainer_steps_an_embedding_by_rows(optimizer, mode, size, accumulate, monkeypatch):
+    tune(monkeypatch, thread_gap_bytes=0)  # so that the scratch counts only what holds values
     trainer = fit_table(size, accumulate, optimizer, mode=mode)
     monkeypatch.setattr(optimizers, "_FEWEST_ROWS", COUNT + 1)
     found, dense = (x.net[0].W.get_value() for x in (trainer, fit_table(4, 1, optimizer, mode="numpy")))
