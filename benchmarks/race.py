@@ -22,6 +22,8 @@ _AVX2 = {
     "NUMBA_CPU_NAME": "haswell",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
+    # With the cache of a run under AVX-512, torch.compile gives wrong results.
+    "TORCHINDUCTOR_CACHE_DIR": os.path.expanduser("~/.cache/torchinductor-avx2"),
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 
